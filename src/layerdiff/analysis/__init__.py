@@ -1,0 +1,1 @@
+"""Regions, noise and causes."""

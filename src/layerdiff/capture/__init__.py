@@ -1,0 +1,1 @@
+"""Recording from real engines."""

@@ -1,0 +1,1 @@
+"""Nodes, reference operations and their evaluation."""

@@ -1,0 +1,58 @@
+"""Rotary position embedding."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from layerdiff.graph.node import Context, Operation
+from layerdiff.graph.operations import Positions, true_positions
+from layerdiff.numerics.formats import Array
+
+Pairing = Literal["halves", "adjacent"]
+
+
+@dataclass(frozen=True)
+class Rope(Operation):
+    """Turns pair `i` of each head by `position * base ** (-2i / rotated) / divisors[i]`."""
+
+    head_size: int
+    base: float
+    pairing: Pairing
+    rotated: int
+    """The number of leading values of each head that turn."""
+    divisors: tuple[float, ...] = (1.0,)
+    """One for each pair, or one for all."""
+    positions: Positions = true_positions
+
+    @property
+    def frequencies(self) -> Array:
+        result: Array = self.base ** (-np.arange(0, self.rotated, 2) / self.rotated)
+        return result / np.resize(self.divisors, len(result))
+
+    @property
+    def pairs(self) -> tuple[slice, slice]:
+        """The first and the second members of the pairs, within a head."""
+        if self.pairing == "halves":
+            return slice(0, self.rotated // 2), slice(self.rotated // 2, self.rotated)
+        return slice(0, self.rotated, 2), slice(1, self.rotated, 2)
+
+    def apply(self, context: Context, *inputs: Array) -> Array:
+        rounding = context.rounding
+        positions = self.positions(context.run)[context.rows, None]
+        angles = rounding.at("angle", positions * rounding.frequencies(self.frequencies[None, None]))[:, :, None]
+        cosine = rounding.at("table", np.cos(angles).astype(np.float32))
+        sine = rounding.at("table", np.sin(angles).astype(np.float32))
+        heads = inputs[0].reshape(*inputs[0].shape[:2], -1, self.head_size)
+        first, second = self.pairs
+        along = rounding.at("intermediate", heads)
+        across = rounding.at("intermediate", heads)
+        result = np.broadcast_to(heads, (max(len(along), len(cosine)), *heads.shape[1:])).copy()
+        result[..., first] = along[..., first] * cosine - across[..., second] * sine
+        result[..., second] = along[..., second] * cosine + across[..., first] * sine
+        return result.reshape(*result.shape[:2], -1)
+
+
+def halves_to_adjacent(width: int, head_size: int) -> Array:
+    """The index `[width]` that reorders each head from the layout for halves to the one for adjacent pairs."""
+    return np.arange(width).reshape(-1, 2, head_size // 2).swapaxes(1, 2).reshape(-1)

@@ -1,0 +1,1 @@
+"""One graph for each architecture, and the loading of models."""

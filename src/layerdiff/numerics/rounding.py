@@ -1,0 +1,145 @@
+"""The rounding points of the reference operations: exact by default, or noisy as an engine is.
+
+Values are `[lanes, ...]`. Under `Noise`, lane 0 stays exact and each other lane gets its own random errors of the
+size that rounding makes. Random errors, unlike one imitation of one engine, do not depend on where an engine rounds,
+and several draws say how far the result can move.
+"""
+
+import math
+from functools import cache, lru_cache
+
+import numpy as np
+
+from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Q8_0, Q8_K, Array, BlockFormat, Format
+from layerdiff.numerics.precision import Point, Precision
+
+_POOL = 1 << 18
+_SMALLEST_SPREAD = 2.0**-23  # float32 cannot hold a smaller relative change
+_WEIGHT_FORMATS = {"float16": FLOAT16, "bfloat16": BFLOAT16}
+
+
+class Rounding:
+    """No rounding beyond that of float32 arithmetic."""
+
+    def at(self, point: Point, values: Array) -> Array:
+        """`values` after the rounding at `point`."""
+        return values
+
+    def operand(self, values: Array, weight_type: str, weight_block: int) -> Array:
+        """Activations `[lanes, rows, terms]` that carry all the error that the terms of a product get."""
+        return self.at("operand", values)
+
+    def terms(self, point: Point, values: Array, count: int) -> Array:
+        """One factor of the terms of a sum of `count` terms, or that sum, with the error of summing."""
+        return values
+
+    def positive_sum(self, terms: Array) -> Array:
+        """The sum over the last axis, which is kept."""
+        total: Array = terms.sum(axis=-1, keepdims=True)
+        return total
+
+    def frequencies(self, frequencies: Array) -> Array:
+        """RoPE frequencies `[lanes, 1, pairs]`, in float64."""
+        return self.at("frequency", frequencies)
+
+    def stored(self, values: Array, number_format: Format, step: float = 0.0) -> Array:
+        """Values that were stored in `number_format`, or printed to a multiple of `step`."""
+        return values
+
+
+EXACT = Rounding()
+
+
+@cache
+def _signs() -> Array:
+    bits = np.unpackbits(np.frombuffer(np.random.default_rng(0).bytes(_POOL // 8), np.uint8))
+    signs: Array = bits.astype(np.float32) * 2 - 1
+    return signs
+
+
+@lru_cache(maxsize=32)
+def _factors(spread: float) -> Array:
+    factors: Array = 1 + np.float32(spread) * _signs()
+    return factors
+
+
+class Noise(Rounding):
+    """Draws `samples` runs of an engine that rounds wherever `precision` allows."""
+
+    def __init__(self, precision: Precision, samples: int, seed: int = 0) -> None:
+        self.precision = precision
+        self.samples = samples
+        self._random = np.random.default_rng(seed)
+
+    def at(self, point: Point, values: Array) -> Array:
+        number_format = self.precision.at(point)
+        if isinstance(number_format, BlockFormat):
+            return self._quantise(values, number_format)
+        return self._jitter(values, number_format.spread)
+
+    def operand(self, values: Array, weight_type: str, weight_block: int) -> Array:
+        # A term is a product, so a relative error in the weight or the sum is one in the activation.
+        precision = self.precision
+        stored = _WEIGHT_FORMATS.get(weight_type, FLOAT32)
+        operand = max(precision.at("operand").spread, stored.spread * precision.operands_follow_weights)
+        cast = precision.at("weight").spread
+        cast *= cast > stored.spread
+        if weight_block > 1 and precision.quantised_operands:
+            values = self._quantise(values, Q8_K if weight_block == Q8_K.block else Q8_0)
+        return self._jitter(values, math.hypot(operand, cast, self._summing("partial_sum", values.shape[-1])))
+
+    def terms(self, point: Point, values: Array, count: int) -> Array:
+        return self._jitter(values, self._summing(point, count))
+
+    def positive_sum(self, terms: Array) -> Array:
+        total = super().positive_sum(terms)
+        # A running sum swallows terms below half its last bit, and those errors add up instead of cancelling.
+        shares = terms[:1] / total[:1]
+        swallowed = (shares * (shares < 2.0**-23)).sum(axis=-1, keepdims=True)
+        spread = swallowed / 2 + max(FLOAT32.spread * math.sqrt(terms.shape[-1]), _SMALLEST_SPREAD)
+        return self._add(total, total[:1] * spread)
+
+    def frequencies(self, frequencies: Array) -> Array:
+        # Engines get them by pow, by exp and log, or by repeated multiplication, whose error grows with the pair.
+        roundings = 1 + np.arange(frequencies.shape[-1]) / 2 + np.abs(np.log(np.abs(frequencies) + 1e-30))
+        return self._add(frequencies, frequencies * roundings * 2.0**-24)
+
+    def stored(self, values: Array, number_format: Format, step: float = 0.0) -> Array:
+        values = self._jitter(values, max(number_format.spread, self.precision.working.spread))
+        step = max(step, number_format.smallest, self.precision.working.smallest)
+        return self._add(values, np.float32(step / math.sqrt(12))) if step else values
+
+    def _summing(self, point: Point, count: int) -> float:
+        """Relative error of a sum taken term by term, the worst order in use."""
+        narrow = self.precision.at(point)
+        roundings = count / self.precision.tile if point == "partial_sum" else count
+        return math.hypot(FLOAT32.spread * math.sqrt(count / 2), narrow.spread * math.sqrt(1 + roundings / 2))
+
+    def _jitter(self, values: Array, spread: float) -> Array:
+        """Multiply by 1 ± `spread`. Fixed sizes with random signs estimate a variance from the fewest draws."""
+        # Few distinct spreads keep the table of factors small.
+        spread = max(2.0 ** (round(8 * math.log2(spread)) / 8), _SMALLEST_SPREAD)
+        return self._combine(np.multiply, values, _factors(spread))
+
+    def _add(self, values: Array, size: Array | np.float32) -> Array:
+        signs = self._combine(np.multiply, np.ones((1, *values.shape[1:]), np.float32), _signs())
+        signs[0] = 0
+        noisy: Array = values + signs * size
+        return noisy
+
+    def _combine(self, function: np.ufunc, values: Array, pool: Array) -> Array:
+        result = np.empty((self.samples + 1, *values.shape[1:]), values.dtype)
+        result[0] = values[0]
+        size = result[0].size
+        source, target = values.reshape(len(values), size), result.reshape(len(result), size)
+        for start in range(0, size, _POOL // 2):
+            stop = min(start + _POOL // 2, size)
+            for lane, offset in enumerate(self._random.integers(_POOL // 2, size=self.samples).tolist(), 1):
+                draws = pool[offset : offset + stop - start]
+                function(source[lane % len(source), start:stop], draws, out=target[lane, start:stop])
+        return result
+
+    def _quantise(self, values: Array, number_format: BlockFormat) -> Array:
+        # Real rounding, because flushing a block's small values to zero is not a random error.
+        stretch = self._random.uniform(0.9, 1.2, (self.samples,) + (1,) * values.ndim).astype(np.float32)
+        return np.concatenate([values[:1], number_format.round(values[-self.samples :], stretch)])

@@ -1,0 +1,1 @@
+"""The trace format, its writer and the readers of other formats."""

@@ -1,0 +1,1 @@
+"""Lazy access to the tensors of safetensors and GGUF files."""

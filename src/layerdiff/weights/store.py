@@ -1,0 +1,83 @@
+"""All the tensors of a model, and the views of them that operations use."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from layerdiff.numerics.formats import Array
+from layerdiff.weights.tensor import StoredTensor
+
+_BLOCK_VALUES = 1 << 20
+
+
+class Store:
+    """Reads tensors on demand, and keeps none unless asked to."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self.tensors = tensors
+        self._kept: dict[tuple[str, int, int | None], Array] = {}
+        self._room = 0
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
+        """A range of the first axis. The result may be shared: do not write to it."""
+        key = (name, start, stop)
+        if key in self._kept:
+            return self._kept[key]
+        values = self.tensors[name].read(start, stop)
+        if values.nbytes <= self._room:
+            self._room -= values.nbytes
+            self._kept[key] = values
+        return values
+
+    @contextmanager
+    def keeping(self, limit: int) -> Iterator[None]:
+        """Keep up to `limit` bytes of what is read, for work that runs the same layers again and again."""
+        self._room = limit
+        try:
+            yield
+        finally:
+            self._room = 0
+            self._kept.clear()
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A vector, or a matrix `[outputs, inputs]`, as an operation sees it."""
+
+    name: str
+    shape: tuple[int, ...]
+    transposed: bool = False
+    """The file holds `[inputs, outputs]`."""
+    first: int = 0
+    """The first output of this part of a fused tensor."""
+    reader: Callable[[Store], Array] | None = None
+    """Gives the values in place of the file."""
+
+    def read(self, store: Store) -> Array:
+        if self.reader:
+            return self.reader(store)
+        if len(self.shape) > 1 and not self.transposed:
+            return store.read(self.name, self.first, self.first + self.shape[0])
+        return store.read(self.name).T[self.first : self.first + self.shape[0]]
+
+    def blocks(self, store: Store, outputs: int) -> Iterator[Array]:
+        """The first `outputs` rows, a few megabytes at a time."""
+        if self.reader or self.transposed:
+            yield self.read(store)[:outputs]
+            return
+        step = max(_BLOCK_VALUES // self.shape[1], 256)
+        for start in range(0, outputs, step):
+            yield store.read(self.name, self.first + start, self.first + min(start + step, outputs))
+
+    def rows(self, store: Store, indices: Array) -> Array:
+        """Some rows of a table, without reading the rest."""
+        if self.reader or self.transposed:
+            table: Array = self.read(store)[indices]
+            return table
+        return np.concatenate([store.read(self.name, index, index + 1) for index in indices.tolist()])
+
+    def viewed(self, view: Callable[[Array], Array]) -> "Weight":
+        """This weight with `view` applied to its values."""
+        return replace(self, reader=lambda store: view(self.read(store)))
