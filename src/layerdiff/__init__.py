@@ -4,8 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from layerdiff.api import check as check
+    from layerdiff.api.audit import audit as audit
+    from layerdiff.api.capture import capture as capture
+    from layerdiff.api.check import check as check
+    from layerdiff.api.convert import convert as convert
+    from layerdiff.api.demo import demo as demo
+    from layerdiff.api.diff import diff as diff
+    from layerdiff.api.header import header as header
+    from layerdiff.api.show import show as show
+    from layerdiff.capturing.transformers import capture_model as capture_model
     from layerdiff.errors import InputError as InputError
+    from layerdiff.faults.catalogue import list_faults as list_faults
     from layerdiff.finding import Report as Report
     from layerdiff.models.model import load_model as load_model
     from layerdiff.trace.reading import read_trace as read_trace
@@ -16,9 +25,18 @@ _HOMES = {
     "InputError": "errors",
     "Recorder": "trace.recorder",
     "Report": "finding",
-    "check": "api",
+    "audit": "api.audit",
+    "capture": "api.capture",
+    "capture_model": "capturing.transformers",
+    "check": "api.check",
+    "convert": "api.convert",
+    "demo": "api.demo",
+    "diff": "api.diff",
+    "header": "api.header",
+    "list_faults": "faults.catalogue",
     "load_model": "models.model",
     "read_trace": "trace.reading",
+    "show": "api.show",
 }
 __all__ = list(_HOMES)
 

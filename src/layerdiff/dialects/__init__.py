@@ -1,5 +1,7 @@
 """Maps an engine's own names onto nodes when a trace is read, so that a mended map needs no new capture."""
 
+import pkgutil
+import re
 from collections.abc import Callable
 from importlib import import_module
 
@@ -7,13 +9,11 @@ from layerdiff.dialects.translation import Translation
 from layerdiff.models.model import Model
 from layerdiff.trace.trace import Trace
 
-_MODULES: dict[str, str] = {}
-"""For each `engine` of a trace's metadata, the module of this package whose `translate` understands it."""
-
 
 def translate(trace: Trace, model: Model) -> Translation:
-    module = _MODULES.get(str(trace.metadata.get("engine")))
-    if module is None:
+    """The dialect of the engine `llama.cpp` is the function `translate` in this package's module `llama_cpp`."""
+    module = re.sub(r"\W", "_", str(trace.metadata.get("engine")))
+    if module == "translation" or module not in {each.name for each in pkgutil.iter_modules(__path__)}:
         return Translation([(record.name, record) for record in trace.records])
     dialect: Callable[[Trace, Model], Translation] = import_module(f"{__name__}.{module}").translate
     return dialect(trace, model)

@@ -16,7 +16,7 @@ class Recorder:
     """Records tensors from NumPy, PyTorch, JAX, MLX or tinygrad.
 
     Each tensor is on disk when `record` returns, so the engine may reuse its buffer, or crash. Without a path, the
-    recorder writes to `LAYERDIFF_TRACE`, and does nothing where that is not set. An older trace at the path is replaced.
+    recorder writes to `LAYERDIFF_TRACE`, and does nothing where that is not set. It replaces an older trace.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, **metadata: Any) -> None:
