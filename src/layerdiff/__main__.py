@@ -1,0 +1,5 @@
+"""`python -m layerdiff`"""
+
+from layerdiff.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""The command line. Each module in `commands` is one command."""
+
+import pkgutil
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from layerdiff.cli import commands
+from layerdiff.cli.failure import guarded
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"layerdiff {version('layerdiff')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Find where an LLM inference engine computes something wrong, and why.
+
+    Exit status: 0 agrees, 1 diverges, 2 bad input or usage, 3 inconclusive.
+    """
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for module in pkgutil.iter_modules(commands.__path__):
+        loaded = import_module(f"{commands.__name__}.{module.name}")
+        app.command(module.name, cls=getattr(loaded, "PARSER", None))(guarded(loaded.command))
+    return app
+
+
+@guarded
+def main(arguments: Sequence[str] | None = None) -> None:
+    build_app()(arguments, prog_name="layerdiff")

@@ -1,0 +1,1 @@
+"""Renders reports. Nothing here judges anything."""

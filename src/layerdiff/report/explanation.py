@@ -1,0 +1,67 @@
+"""A finding as labelled lines of plain text, for every renderer that people read."""
+
+import re
+
+from layerdiff.finding import Cause, Finding, Report
+from layerdiff.report.text import counted, figure, shortened
+
+_SOURCES = {"file": "the model file", "server": "the server", "capture": "the capture, not the engine"}
+_LAYER = re.compile(r"^(layers|blk)\.\d+\.|-\d+$")
+
+
+def headline(report: Report) -> str:
+    """What follows the verdict."""
+    faults = counted(len(report.findings), "fault") if report.findings else ""
+    return " · ".join(filter(None, (faults, report.summary)))
+
+
+def explain(finding: Finding, report: Report) -> list[tuple[str, str]]:
+    proven = [cause for cause in finding.causes if cause.status == "reproduced"]
+    lines = [
+        ("in", _SOURCES.get(finding.source, "")),
+        ("at", _place(finding, report)),
+        ("why", _evidence(finding, proven)),
+        *((cause.status, _candidate(cause)) for cause in finding.causes if cause.status != "reproduced"),
+        ("shape", "" if proven else finding.shape),
+        *(("fix", fix) for fix in dict.fromkeys(cause.fix for cause in proven)),
+        ("impact", _impact(finding)),
+        ("next", finding.next_step),
+    ]
+    return [(label, text) for label, text in lines if text]
+
+
+def _place(finding: Finding, report: Report) -> str:
+    # With a scope that names the layers, thirty nodes read best as their one role.
+    by_role = bool(finding.scope.text)
+
+    def short(name: str) -> str:
+        return _LAYER.sub("", name) if by_role and len(finding.nodes) > 1 else name
+
+    place = " ".join(filter(None, (shortened(map(short, finding.nodes), 5), finding.scope.text)))
+    renamed = {node.name: node.engine_name for node in report.nodes if node.engine_name not in ("", node.name)}
+    own = shortened((short(renamed[name]) for name in finding.nodes if name in renamed), 4)
+    return f"{place}  (yours: {own})" if own else place
+
+
+def _evidence(finding: Finding, proven: list[Cause]) -> str:
+    if finding.error is None:
+        return ""
+    text = f"error {figure(finding.error)}"
+    if finding.noise is not None:
+        text += f", where rounding explains {figure(finding.noise)}"
+    left = [cause.error for cause in proven if cause.error is not None]
+    if left:
+        text += f"; replayed with {'this fault' if len(proven) == 1 else 'these faults'}: {figure(min(left))}"
+    return f"{text}  [{', '.join(dict.fromkeys(cause.id for cause in proven))}]" if proven else text
+
+
+def _candidate(cause: Cause) -> str:
+    left = "" if cause.error is None else f"; leaves error {figure(cause.error)}"
+    return f"{cause.engine_does or cause.kind}{left}  [{cause.id}]"
+
+
+def _impact(finding: Finding) -> str:
+    if finding.impact is None:
+        return ""
+    divergence, agreement = finding.impact.kl_divergence, finding.impact.top1_agreement
+    return f"alone: KL divergence {figure(divergence)}, same top token at {agreement:.0%} of positions"

@@ -1,0 +1,57 @@
+"""The report on one screen. The files hold what does not fit."""
+
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
+
+from layerdiff.finding import Report
+from layerdiff.report.explanation import explain, headline
+from layerdiff.report.text import counted, printable
+
+_STYLES = {"agrees": "1;32", "diverges": "1;31", "inconclusive": "1;33", "title": "1", "label": "2"}
+_FULL_FINDINGS, _LISTED_FINDINGS, _LISTED_REMARKS = 5, 12, 5
+_WIDEST = 120
+
+
+def print_report(report: Report) -> None:
+    terminal = sys.stdout.isatty()
+    colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    text = to_text(report, min(shutil.get_terminal_size().columns, _WIDEST) if terminal else None, colour)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), flush=True)
+
+
+def to_text(report: Report, width: int | None = None, colour: bool = False) -> str:
+    """Without a width no line is broken, so that a piped report can be searched."""
+
+    def paint(text: str, style: str) -> str:
+        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if colour and style else text
+
+    def entry(lead: str, text: str, lead_style: str = "label", style: str = "") -> str:
+        text = printable(text)
+        lines = textwrap.wrap(text, max(width - len(lead), 20), break_on_hyphens=False) if width else [text]
+        return paint(lead, lead_style) + f"\n{' ' * len(lead)}".join(paint(line, style) for line in lines)
+
+    def remarks(label: str, texts: list[str]) -> Iterator[str]:
+        shown = texts if len(texts) <= _LISTED_REMARKS + 1 else texts[:_LISTED_REMARKS]
+        if len(shown) < len(texts):
+            shown.append(f"and {len(texts) - len(shown)} more, which --report FILE.md lists")
+        for index, text in enumerate(shown):
+            yield entry(f"{'' if index else label:<12}", text)
+
+    blocks = [[entry(f"{report.verdict.upper()}  ", headline(report), report.verdict)]]
+    for number, finding in enumerate(report.findings[:_LISTED_FINDINGS], 1):
+        title = entry(f"{number}. ", finding.title, "title", "title")
+        if number <= _FULL_FINDINGS:
+            blocks.append([title, *(entry(f"   {label:<7} ", text) for label, text in explain(finding, report))])
+        elif number == _FULL_FINDINGS + 1:
+            blocks.append([title])
+        else:
+            blocks[-1].append(title)
+    if len(report.findings) > _FULL_FINDINGS:
+        rest = counted(len(report.findings) - _FULL_FINDINGS, "fault")
+        blocks[-1].append(f"--report FILE.md has the details of the last {rest}.")
+    blocks.append([*remarks("Note", report.notes), *remarks("Not checked", report.gaps)])
+    return "\n\n".join("\n".join(block) for block in blocks if block)

@@ -1,0 +1,47 @@
+"""Models and a command line for every test."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from engines import tiny_models
+from layerdiff.cli import main
+from layerdiff.models.files import open_files
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of one of `tiny_models.NAMES`. Tests share it, so copy it before changing it."""
+    return functools.cache(lambda name: tiny_models.build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def smollm_folder() -> Path:
+    return open_files("HuggingFaceTB/SmolLM2-135M-Instruct").path
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder() -> Path:
+    return open_files("openai-community/gpt2").path
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs the command line in this process: `cli("check", trace, "--model", folder).status`."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(each) for each in arguments])
+        return Outcome(stop.value.code or 0, *capfd.readouterr())
+
+    return run
