@@ -1,0 +1,98 @@
+"""Recognises bytes that are not the numbers they are declared to be."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerdiff.analysis.side_checks.result import SideResult
+from layerdiff.numerics.formats import Array
+
+SAMPLE = 64
+"""The number of leading values that are enough to recognise each kind."""
+
+
+@dataclass(frozen=True)
+class Corruption:
+    id: str
+    title: str
+    fix: str
+    telling: bool
+    """Arithmetic gives no such values, however wrong it is."""
+
+
+POINTERS = Corruption(
+    "pointers",
+    "The dump holds memory addresses in place of some values",
+    "The logger read a buffer that was freed or not yet filled. Copy the tensor once it is computed, before its reuse.",
+    telling=True,
+)
+HALVES = Corruption(
+    "halves_as_floats",
+    "The dump holds pairs of 16-bit values, read as float32",
+    "Record these tensors as float16 or bfloat16, or convert them before writing.",
+    telling=True,
+)
+GARBAGE = Corruption(
+    "garbage",
+    "The dump holds random bytes in place of values",
+    "Check the logger's pointer, offset and type, and that it copies device memory to the host before reading it.",
+    telling=False,
+)
+
+
+def find_corruption(samples: Array, printed: bool) -> Corruption | None:
+    """What is wrong with float32 `samples` `[pieces, values]`, each piece the start of a buffer."""
+    pairs = np.ascontiguousarray(samples[:, : samples.shape[1] // 2 * 2]).reshape(-1, 2)
+    if _printed_pointers(pairs) if printed else _pointers(pairs):
+        return POINTERS
+    if not printed and _halves(pairs.reshape(-1)):
+        return HALVES
+    sizes = np.abs(samples)
+    return GARBAGE if min((sizes > 1e12).mean(), (sizes < 1e-12).mean()) > 0.15 else None
+
+
+def may_be_corrupt(samples: Array) -> Array:
+    """For each row of float32 `samples` `[rows, values]`, whether `find_corruption` is worth its time."""
+    sizes = np.abs(samples)
+    extreme = ((sizes > 1e4) | ((sizes > 0) & (sizes < 1e-38))).any(axis=1)
+    words = samples.view(np.uint32)
+    worth: Array = extreme | (_alike_halves(words) & (words & 0xFF).any(axis=1))
+    return worth
+
+
+def report_corruption(corrupt: Mapping[str, Corruption], result: SideResult) -> None:
+    for kind in dict.fromkeys(corrupt.values()):
+        names = [name for name, each in corrupt.items() if each is kind]
+        result.add_capture_fault(kind.id, kind.title, kind.fix, names, "these values are not the engine's")
+
+
+def _pointers(pairs: Array) -> bool:
+    """A 64-bit heap or stack address is aligned, and its upper word is a small number that others share."""
+    lower, upper = pairs.view(np.uint32).T
+    uppers = upper[(upper >= 0x5500) & (upper <= 0xFFFF) & (lower % 8 == 0) & (lower > 0xFFFF)]
+    return len(uppers) > len(set(uppers.tolist()))
+
+
+def _printed_pointers(pairs: Array) -> bool:
+    """Printed, an address is a wild number and then a zero, among ordinary values."""
+    sizes = np.abs(pairs)
+    if not (sizes > 0).any():
+        return False
+    wild = sizes > max(1e4, 1000 * float(np.median(sizes[sizes > 0])))
+    addresses = wild[:, 0] & (sizes[:, 1] < 1e-38)
+    return bool(addresses.sum() >= max(3, wild.sum()))
+
+
+def _alike_halves(words: Array) -> Array:
+    """Whether the lower halves have exponents like the upper ones. In float32 they are random digits."""
+    lower, upper = (words >> 10 & 31).astype(np.int8), (words >> 26 & 31).astype(np.int8)
+    alike: Array = (np.abs(lower - upper) <= 4).mean(axis=-1) > 0.8
+    return alike
+
+
+def _halves(values: Array) -> bool:
+    words = values.view(np.uint32)[:SAMPLE]
+    # Values with few significant bits, or all much the same, have regular lower halves too.
+    varied = min(len(np.unique(words & 0xFF)), len(np.unique(words >> 16 & 0xFF))) >= SAMPLE // 4
+    return varied and bool(_alike_halves(words))
