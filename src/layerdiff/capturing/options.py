@@ -1,7 +1,11 @@
 """The settings of the engines that layerdiff can run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Self
+
+from layerdiff.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,21 @@ class EngineOptions:
     gpu_layers: int | None = None
     threads: int | None = None
     batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, count in (("--threads", self.threads), ("--batch-size", self.batch_size)):
+            if count is not None and count < 1:
+                raise InputError(f"{name} is {count}. Give 1 or more.")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        names = [each.name for each in fields(cls)]
+        if unknown := sorted(keywords.keys() - names):
+            raise InputError(f"Unknown argument {unknown[0]!r}. An engine's settings are: {', '.join(names)}.")
+        values = dict(keywords)
+        if values.get("llama_cpp") is not None:
+            values["llama_cpp"] = Path(values["llama_cpp"]).expanduser()
+        return cls(**values)
 
     def given(self) -> list[str]:
         """The names of the fields that differ from their default."""

@@ -52,8 +52,13 @@ class Model:
             raise InputError(f"{self.name} has {self.longest_input} positions, not {len(run)}. Use a shorter input.")
 
 
-def load_model(model: str | os.PathLike[str]) -> Model:
+ModelSource = str | os.PathLike[str] | Model
+
+
+def load_model(model: ModelSource) -> Model:
     """Load a Hugging Face id, a model folder or a GGUF file. No weights are read yet."""
+    if isinstance(model, Model):
+        return model
     files = open_files(model)
     return Model(str(model), files, build_graph(files))
 

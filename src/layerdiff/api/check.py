@@ -1,0 +1,172 @@
+"""Check what an engine computed against its model."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from layerdiff.analysis.binding import read_run
+from layerdiff.analysis.check import check_trace
+from layerdiff.api.user_faults import load_fault_files
+from layerdiff.capturing.command import TRACE, Command, Outcome, run_command, work_folder
+from layerdiff.capturing.engines import find_engine, flag_of
+from layerdiff.capturing.options import EngineOptions
+from layerdiff.errors import InputError
+from layerdiff.finding import Report
+from layerdiff.graph.run import Run
+from layerdiff.inputs.comparison import compare_tokens
+from layerdiff.inputs.given import GivenInput, Tokens, read_input
+from layerdiff.models.files import open_files
+from layerdiff.models.model import Model, ModelSource, load_model
+from layerdiff.numerics.formats import format_named
+from layerdiff.progress import Progress, silent
+from layerdiff.report.files import ReportPaths, check_report_paths
+from layerdiff.report.result import Result
+from layerdiff.trace.reading import TraceSource, read_trace
+from layerdiff.trace.trace import Trace
+
+
+def check(
+    trace: TraceSource | None = None,
+    model: ModelSource | None = None,
+    *,
+    engine: str | None = None,
+    command: Command | None = None,
+    tokens: Tokens = None,
+    prompt: str | None = None,
+    length: int | None = None,
+    precision: str | None = None,
+    budget: float | None = None,
+    original: str | os.PathLike[str] | None = None,
+    faults: Iterable[str | os.PathLike[str]] = (),
+    keep: str | os.PathLike[str] | None = None,
+    report: ReportPaths = None,
+    progress: Progress = silent,
+    **engine_options: Any,
+) -> Result:
+    """Check one of: a `trace` (a path or named arrays), a capture from `engine`, or what `command` writes.
+
+    The arguments are the options of `layerdiff check`; `engine_options` are the fields of `EngineOptions`.
+    Raises InputError on bad input.
+    """
+    options = EngineOptions.from_keywords(engine_options)
+    _check_usage(trace, engine, command, options, {"--length": length, "--keep": keep})
+    if model is None:
+        raise InputError("No model was given. Pass --model with a Hugging Face id, a model folder or a GGUF file.")
+    # Whatever can be refused is refused before the engine runs.
+    paths = check_report_paths(report)
+    runner = None if engine is None else find_engine(engine, options)
+    if precision is not None:
+        format_named(precision)
+    if budget is not None and not budget >= 0:
+        raise InputError(f"--budget is {budget}. Give a number of seconds.")
+    load_fault_files(faults)
+    progress("Opening the model", 0)
+    loaded = load_model(model)
+    if original is not None:
+        open_files(original)
+    given = read_input(loaded, tokens, prompt, length)
+
+    def judge(recorded: Trace, asked: Run | None, crash: str = "") -> Report:
+        own = read_run(recorded, loaded)
+        about_input = _compare_inputs(loaded, own, given, asked)
+        found = check_trace(
+            recorded, loaded, run=asked, precision=precision, budget=budget, crash=crash, progress=progress
+        )
+        run = own or asked
+        if run and (original is not None or loaded.files.is_gguf):
+            from layerdiff.api.audit import with_conversion
+
+            found = with_conversion(found, loaded, None if original is None else os.fspath(original), run, progress)
+        return replace(
+            found,
+            verdict="diverges" if about_input.findings else found.verdict,
+            findings=about_input.findings + found.findings,
+            notes=about_input.notes + found.notes,
+            gaps=about_input.gaps + found.gaps,
+        )
+
+    if trace is not None:
+        found = judge(read_trace(trace), given.run)
+    else:
+        asked = given.run_or_default(loaded)
+        with work_folder(keep) as folder:
+            if runner:
+                outcome = Outcome(folder / TRACE, runner.capture(loaded, asked, folder / TRACE, options, progress), [])
+            else:
+                outcome = run_command(command or (), asked, folder, progress)
+            recorded = _what_was_written(outcome)
+            found = judge(recorded, asked, outcome.crash) if recorded else _nothing_recorded(loaded, outcome.crash)
+        if outcome.crash and outcome.last_lines:
+            found.notes.insert(0, _last_words(outcome))
+    result = Result.of(found)
+    result.save(paths)
+    return result
+
+
+def _check_usage(
+    trace: object, engine: object, command: object, options: EngineOptions, for_running: dict[str, object]
+) -> None:
+    sources = sum(each is not None for each in (trace, engine, command))
+    if sources != 1:
+        problem = "Nothing to check" if sources == 0 else "Too much to check"
+        raise InputError(f"{problem}. Give exactly one of: a trace, --engine NAME, or a command after --.")
+    if engine is None and options.given():
+        raise InputError(f"{flag_of(options.given()[0])} is a setting for --engine. Leave it out.")
+    for flag, value in for_running.items():
+        if trace is not None and value is not None:
+            raise InputError(f"{flag} is for running an engine, and this trace is already written. Leave it out.")
+
+
+def _compare_inputs(model: Model, own: Run | None, given: GivenInput, asked: Run | None) -> Report:
+    """What there is to say about the ids that ran. `asked` is what the user gave, or else the default input."""
+    result = Report("agrees", "")
+    if own:
+        model.check_input(own)
+    ran = own or asked
+    if ran is None or asked is None:
+        return result
+    ids = ran.tokens.tolist()
+    if given.run is None:
+        if ids[: len(asked)] != asked.tokens.tolist()[: len(ids)]:
+            result.notes.append("The engine ran other tokens than LAYERDIFF_TOKENS, so its own were used.")
+        return result
+    for flag, expected in (("--tokens", given.tokens), ("--prompt", given.prompt)):
+        if expected is None or expected is ran:
+            continue
+        found = compare_tokens(model, ids, expected.tokens.tolist(), ("The trace" if own else "--tokens", flag))
+        result.findings += [each for each in found if each not in result.findings]
+        if not found and len(ran) < len(expected):
+            result.gaps.append(f"The engine ran only the first {len(ran)} of the {len(expected)} tokens of {flag}.")
+        elif not found and ran.call_lengths[0] > len(expected):
+            result.notes.append(f"The first call holds {ran.call_lengths[0]} tokens, and {flag} only {len(expected)}.")
+    return result
+
+
+def _what_was_written(outcome: Outcome) -> Trace | None:
+    """None where the engine crashed before it had written anything that can be read."""
+    try:
+        recorded = read_trace(outcome.trace) if outcome.trace and Path(outcome.trace).exists() else None
+    except InputError:
+        if outcome.crash:
+            return None
+        raise
+    if recorded and recorded.records:
+        return recorded
+    if outcome.crash:
+        return None
+    raise InputError(
+        "The engine ended without error but recorded nothing. Make it write its tensors to the path in "
+        f"LAYERDIFF_TRACE, with layerdiff.Recorder(), numpy.savez or the C header. {_last_words(outcome)}".strip()
+    )
+
+
+def _nothing_recorded(model: Model, crash: str) -> Report:
+    summary = f"the engine crashed ({crash}) and left nothing readable at LAYERDIFF_TRACE"
+    advice = "Everything. layerdiff.Recorder and the C header write each tensor at once, so it survives a crash."
+    return Report("inconclusive", summary, gaps=[advice], model=model.name)
+
+
+def _last_words(outcome: Outcome) -> str:
+    return f"The engine's output ended with: {' | '.join(outcome.last_lines)}" if outcome.last_lines else ""

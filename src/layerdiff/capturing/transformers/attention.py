@@ -1,0 +1,74 @@
+"""Watches the inside of attention, where no module's output shows. It computes nothing in the model's place."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from layerdiff.capturing.transformers.session import Session
+
+_FUSED = ("sdpa", "flash", "flex")
+_MASKED = -1000.0
+_ADDS = {"add", "add_", "__add__", "__iadd__", "__radd__"}
+_FILLS = {"masked_fill", "masked_fill_"}
+
+
+def watch_attention(
+    session: Session, rotary: bool, query: Tensor, key: Tensor, value: Tensor, attend: Callable[[], Any]
+) -> Any:
+    """Run `attend`, whose inputs are `[1, heads, rows, size]`, and return its result."""
+    if rotary:
+        session.hold("q_rope", by_token(query))
+    # A static cache has spare rows at its end. Any other ends with this call's rows, and may have dropped early ones.
+    static = getattr(session.cache, "is_compileable", False)
+    used = min(key.shape[2], session.stop) if static else key.shape[2]
+    if used >= session.count:
+        own = slice(used - session.count, used)
+        if rotary:  # where a cache is in use, this was seen on its way in
+            session.hold("k_rope", by_token(key[:, :, own]), replace=False)
+        session.hold("k_cache", by_token(key[:, :, own]))
+        session.hold("v_cache", by_token(value[:, :, own]))
+    shape = (*query.shape[:3], key.shape[2])
+
+    def hold_by_key(role: str, values: Tensor) -> None:
+        if used <= session.stop:  # otherwise no position belongs to each column
+            session.hold(role, values[0, :, :, :used])
+
+    fused = any(name in session.attention for name in _FUSED)
+    with nullcontext() if fused else _ScoreWatcher(shape, partial(hold_by_key, "scores")):
+        result = attend()
+    if isinstance(result, tuple) and isinstance(result[-1], Tensor) and result[-1].shape == shape and len(result) > 1:
+        hold_by_key("probs", result[-1])
+    return result
+
+
+def by_token(values: Tensor) -> Tensor:
+    """`[1, heads, tokens, size]` as `[tokens, heads * size]`."""
+    return values[0].transpose(0, 1).flatten(1)
+
+
+class _ScoreWatcher(TorchFunctionMode):
+    """The scores are what first meets a mask or a softmax, however the attention function was written."""
+
+    def __init__(self, shape: tuple[int, ...], found: Callable[[Tensor], None]) -> None:
+        self._shape = shape
+        self._found: Callable[[Tensor], None] | None = found
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._found and args and isinstance(args[0], Tensor) and args[0].shape == self._shape:
+            name = getattr(func, "__name__", "")
+            if name == "softmax" or _is_masking(name, [*args[1:], *(kwargs or {}).values()]):
+                self._found(args[0])
+                self._found = None
+        return func(*args, **(kwargs or {}))
+
+
+def _is_masking(name: str, operands: list[Any]) -> bool:
+    if name in _FILLS:
+        return bool(operands[-1] < _MASKED)
+    if name in _ADDS and isinstance(mask := operands[0], Tensor):
+        return bool(((mask == 0) | (mask < _MASKED)).all())
+    return False

@@ -1,0 +1,234 @@
+"""Attaches a session to a model's modules, and detaches it again."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import transformers
+from torch import Tensor
+from torch.nn import Module
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from layerdiff.capturing.transformers.attention import by_token, watch_attention
+from layerdiff.capturing.transformers.session import Session
+from layerdiff.errors import InputError
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where an architecture keeps its modules. Each tap is a module, the role of its input and that of its output."""
+
+    layers: str
+    final_norm: str
+    attention: str
+    attention_taps: tuple[tuple[str, str, str], ...]
+    feed_forward_taps: tuple[tuple[str, str, str], ...]
+    rotary: bool
+
+
+_DECODER = _Layout(
+    "layers",
+    "norm",
+    "self_attn",
+    (
+        ("input_layernorm", "", "attn_norm"),
+        *((f"self_attn.{role}_proj", "", role) for role in "qkv"),
+        *((f"self_attn.{role}", "", role) for role in ("q_norm", "k_norm")),
+        ("self_attn.o_proj", "attn", ""),
+    ),
+    (
+        ("post_attention_layernorm", "attn_residual", "ffn_norm"),
+        ("mlp.gate_proj", "", "ffn_gate"),
+        ("mlp.up_proj", "", "ffn_up"),
+        ("mlp.down_proj", "ffn_act", ""),
+        ("mlp", "", "ffn_out"),
+    ),
+    rotary=True,
+)
+_GPT2 = _Layout(
+    "h",
+    "ln_f",
+    "attn",
+    (("ln_1", "", "attn_norm"), ("attn.c_attn", "", "q k v"), ("attn.c_proj", "attn", "")),
+    (
+        ("ln_2", "attn_residual", "ffn_norm"),
+        ("mlp.c_fc", "", "ffn_up"),
+        ("mlp.c_proj", "ffn_act", ""),
+        ("mlp", "", "ffn_out"),
+    ),
+    rotary=False,
+)
+_LAYOUTS = {"gpt2": _GPT2, **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _DECODER)}
+
+
+@contextmanager
+def instrumented(model: Any, path: Path) -> Iterator[None]:
+    # A compiled model or an adapter wraps the transformers model.
+    modules = model.modules() if isinstance(model, Module) else ()
+    whole: Any = next((each for each in modules if isinstance(each, transformers.PreTrainedModel)), None)
+    if whole is None or whole.config.model_type not in _LAYOUTS:
+        raise InputError(
+            f"capture_model takes a transformers model of one of these types: {', '.join(_LAYOUTS)}. "
+            "Record any other with layerdiff.Recorder."
+        )
+    with closing(Session(whole, path)) as session, ExitStack() as undo:
+        _Hooks(session, _LAYOUTS[whole.config.model_type], undo).attach(whole)
+        yield
+
+
+class _Hooks:
+    """They run after any hooks of the user's, and so see what the model goes on with. All of them return None."""
+
+    def __init__(self, session: Session, layout: _Layout, undo: ExitStack) -> None:
+        self.session, self.layout, self.undo = session, layout, undo
+
+    def attach(self, whole: Any) -> None:
+        session, base = self.session, whole.base_model
+        parameters = list(inspect.signature(type(base).forward).parameters)[1:]
+
+        def begin(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+            given = dict(zip(parameters, arguments, strict=False)) | options
+            session.layer, session.attention = None, str(base.config._attn_implementation)
+            session.begin_call(given.get("input_ids"), given.get("attention_mask"), _cache_among(given.values()))
+
+        self.before(base, begin)
+        attentions = set()
+        for index, layer in enumerate(getattr(base, self.layout.layers)):
+            attentions.add(self.attach_layer(index, layer))
+        self.attach_attention_functions(attentions)
+        self.tap(base, self.layout.final_norm, "", "final_norm", lambda: session.layer is None)
+        self.after(base, lambda output, options: session.end_call())
+        if whole is not base and whole.get_output_embeddings() is not None:
+            self.after(whole, self.record_logits)
+
+    def attach_layer(self, index: int, layer: Any) -> Module:
+        session = self.session
+        attention: Module = getattr(layer, self.layout.attention)
+
+        def enter(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+            if index == 0:
+                self.hold("embed", _first(arguments, options))
+            session.layer, session.past_attention = index, False
+
+        def leave(output: Any, options: dict[str, Any]) -> None:
+            self.hold("out", output)
+            session.layer = None
+            session.flush()
+
+        self.before(layer, enter)
+        # One module object may serve in several places, so each tap listens only during its own half of its layer.
+        for late, taps in ((False, self.layout.attention_taps), (True, self.layout.feed_forward_taps)):
+            for tap in taps:
+                self.tap(layer, *tap, partial(self.is_at, index, late))
+        self.attach_attention(attention)
+        self.after(layer, leave)
+        return attention
+
+    def is_at(self, layer: int, past_attention: bool) -> bool:
+        return self.session.layer == layer and self.session.past_attention == past_attention
+
+    def attach_attention(self, attention: Any) -> None:
+        session = self.session
+        watching = self.undo.enter_context(ExitStack())
+
+        def enter(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+            watching.close()
+            cache = session.cache = _cache_among((*arguments, *options.values()))
+            if cache is None or not self.layout.rotary:
+                return
+            update = cache.update
+
+            def watched(key_states: Tensor, *rest: Any, **named: Any) -> Any:
+                session.hold("k_rope", by_token(key_states))
+                return update(key_states, *rest, **named)
+
+            watching.enter_context(patch.object(cache, "update", watched))
+
+        def leave(output: Any, options: dict[str, Any]) -> None:
+            watching.close()
+            self.hold("attn_out", output)
+            session.past_attention = True
+
+        self.before(attention, enter)
+        self.after(attention, leave)
+        if getattr(attention, "reorder_and_upcast_attn", False):  # GPT-2's own path, which no registry knows
+            watched = partial(self.attend, attention._upcast_and_reordered_attn)
+            self.undo.enter_context(patch.object(attention, "_upcast_and_reordered_attn", watched))
+
+    def attach_attention_functions(self, attentions: set[Module]) -> None:
+        """Wrap whichever function the model looks up, be it stock, registered or patched."""
+        look_up = ALL_ATTENTION_FUNCTIONS.get_interface
+
+        def watched(function: Callable[..., Any], module: Module, *arguments: Any, **options: Any) -> Any:
+            if module not in attentions:  # the registry serves every model in the process
+                return function(module, *arguments, **options)
+            return self.attend(partial(function, module), *arguments, **options)
+
+        def replacement(*arguments: Any, **options: Any) -> Callable[..., Any]:
+            return partial(watched, look_up(*arguments, **options))
+
+        self.undo.enter_context(patch.object(ALL_ATTENTION_FUNCTIONS, "get_interface", replacement))
+
+    def attend(
+        self, function: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
+    ) -> Any:
+        call = partial(function, query, key, value, *rest, **options)
+        return watch_attention(self.session, self.layout.rotary, query, key, value, call)
+
+    def record_logits(self, output: Any, options: dict[str, Any]) -> None:
+        session = self.session
+        logits = output.logits if hasattr(output, "logits") else next(each for each in output if each.ndim > 1)
+        rows, kept = logits.reshape(-1, logits.shape[-1]), options.get("logits_to_keep")
+        every = range(session.start, session.stop)
+        positions = [every[index] for index in kept.tolist()] if isinstance(kept, Tensor) else every[-len(rows) :]
+        session.recorder.record("logits", rows, positions=None if positions == every else positions)
+
+    def tap(self, owner: Module, name: str, input_role: str, output_role: str, active: Callable[[], bool]) -> None:
+        try:
+            module = owner.get_submodule(name)
+        except AttributeError:
+            return  # this architecture has none, or the user fused it away
+
+        def take_input(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+            if active():
+                self.hold(input_role, _first(arguments, options), replace=False)
+
+        def take_output(output: Any, options: dict[str, Any]) -> None:
+            if active():
+                self.hold(output_role, output)
+
+        if input_role:
+            self.before(module, take_input)
+        if output_role:
+            self.after(module, take_output)
+
+    def hold(self, roles: str, values: Any, replace: bool = True) -> None:
+        """Several roles share the columns equally."""
+        tensor, count = values[0] if isinstance(values, tuple) else values, self.session.count
+        if tensor.ndim == 4 and tensor.shape[1] != count:
+            tensor = by_token(tensor)
+        rows, names = tensor.reshape(count, -1), roles.split()
+        for role, part in zip(names, rows.chunk(len(names), -1) if len(names) > 1 else [rows], strict=True):
+            self.session.hold(role, part, replace=replace)
+
+    def before(self, module: Module, hook: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> None:
+        handle = module.register_forward_pre_hook(lambda _, given, options: hook(given, options), with_kwargs=True)
+        self.undo.callback(handle.remove)
+
+    def after(self, module: Module, hook: Callable[[Any, dict[str, Any]], None]) -> None:
+        handle = module.register_forward_hook(lambda _, given, options, out: hook(out, options), with_kwargs=True)
+        self.undo.callback(handle.remove)
+
+
+def _first(arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    return next(each for each in (*arguments, *options.values()) if isinstance(each, Tensor))
+
+
+def _cache_among(values: Iterable[Any]) -> Any:
+    """By type, since the name of the argument has changed between releases."""
+    return next((each for each in values if isinstance(each, transformers.Cache)), None)

@@ -1,0 +1,83 @@
+"""`layerdiff check`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from layerdiff.cli.options import (
+    FaultsOption,
+    LengthOption,
+    ModelOption,
+    PromptOption,
+    TokensOption,
+    with_engine_options,
+)
+from layerdiff.cli.output import ReportOption, finish, progress_bar
+
+
+class _Parser(TyperCommand):
+    """Sets the user's command aside. The usual parser drops `--`, and could not tell a command from a trace."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            split = args.index("--")
+            args, ctx.meta["command"] = args[:split], args[split + 1 :]
+        return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
+PARSER = _Parser
+
+
+@with_engine_options
+def command(
+    context: typer.Context,
+    model: ModelOption,
+    trace: Annotated[Path | None, typer.Argument(help="A trace folder, an .npz file or a .safetensors file.")] = None,
+    engine: Annotated[str | None, typer.Option(metavar="NAME", help="Capture from transformers or llama.cpp.")] = None,
+    tokens: TokensOption = None,
+    prompt: PromptOption = None,
+    length: LengthOption = None,
+    precision: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="The engine's working type, if the trace misleads: f16, bf16…")
+    ] = None,
+    budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Time for the search for causes.")] = None,
+    original: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Also compare --model with the model it was converted from.")
+    ] = None,
+    faults: FaultsOption = None,
+    keep: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the trace, and a command's output, in this folder.")
+    ] = None,
+    report: ReportOption = None,
+    **engine_options: Any,
+) -> None:
+    """Find the faulty operations of an engine, and their causes.
+
+    Checks a trace, a capture from --engine, or what COMMAND writes. COMMAND gets LAYERDIFF_TRACE (where to write) and
+    LAYERDIFF_TOKENS (what to run).
+    """
+    from layerdiff.api.check import check
+
+    with progress_bar() as progress:
+        result = check(
+            trace,
+            model,
+            engine=engine,
+            command=context.meta.get("command"),
+            tokens=tokens,
+            prompt=prompt,
+            length=length,
+            precision=precision,
+            budget=budget,
+            original=original,
+            faults=faults or (),
+            keep=keep,
+            progress=progress,
+            **engine_options,
+        )
+    finish(result, report)

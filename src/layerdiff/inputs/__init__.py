@@ -1,0 +1,1 @@
+"""The tokens that an engine runs: given by the user, or made to expose faults."""
