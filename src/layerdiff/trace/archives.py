@@ -1,21 +1,29 @@
 """Reads traces that are named arrays: `.npz` and `.safetensors` files, and mappings in memory."""
 
+import json
+import struct
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from layerdiff.errors import InputError
-from layerdiff.numerics.formats import STORAGE, Array, widen
+from layerdiff.numerics.formats import Array, widen
 from layerdiff.trace.arrays import to_stored
+from layerdiff.trace.file_values import FileValues
+from layerdiff.trace.folder import from_entry
+from layerdiff.trace.npy import NPY_DAMAGE, read_header, read_values
 from layerdiff.trace.trace import Record, Trace
 from layerdiff.weights.safetensors_file import read_safetensors
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, NotImplementedError, RuntimeError)
+DESCRIPTION = "layerdiff"
+"""The member, or the key of the metadata, under which `convert` keeps what named arrays cannot say."""
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, NotImplementedError, RuntimeError, *NPY_DAMAGE)
+_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 def read_mapping(arrays: Mapping[str, Any]) -> Trace:
@@ -27,37 +35,71 @@ def read_mapping(arrays: Mapping[str, Any]) -> Trace:
 
 
 def read_safetensors_trace(path: Path) -> Trace:
-    tensors = read_safetensors(path).values()
-    return Trace(str(path), [Record(each.name, each.type, each.shape, each.read) for each in tensors])
+    records = [
+        Record(each.name, each.type, each.shape, FileValues(path, each.offset, each.type, each.shape))
+        for each in read_safetensors(path).values()
+    ]
+    with path.open("rb") as file:
+        metadata = json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__")
+    description = metadata.get(DESCRIPTION) if isinstance(metadata, dict) else None
+    # The library sorts tensors by type and name.
+    return _described(Trace(str(path), records, ordered=False), description)
 
 
 def read_npz(path: Path) -> Trace:
     def damaged(error: Exception) -> InputError:
         return InputError(f"{path} is cut short or is not an .npz file of plain arrays ({error}). Write it again.")
 
-    def load(member: str, type_name: str) -> Array:
+    def load(member: zipfile.ZipInfo, type_name: str) -> Array:
         try:
             with archive.open(member) as file:
-                array = np.lib.format.read_array(file, allow_pickle=False)
+                return read_values(file, type_name)
         except _DAMAGE as error:
             raise damaged(error) from None
-        return widen(np.ascontiguousarray(array), type_name)
 
-    records = []
+    records, description = [], None
     try:
         archive = zipfile.ZipFile(path)
-        for member in archive.namelist():
-            with archive.open(member) as file:
-                old = np.lib.format.read_magic(file) == (1, 0)
-                shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-                    file
-                )
-            # NumPy saves bfloat16 as two opaque bytes.
-            type_name = "bfloat16" if dtype == np.dtype("V2") else dtype.name
-            if type_name in STORAGE:
-                records.append(Record(member.removesuffix(".npy"), type_name, shape, partial(load, member, type_name)))
-            elif dtype.kind not in "US":
-                raise ValueError(f"{member} has type {dtype}")
+        with path.open("rb") as raw:
+            for member in archive.infolist():
+                name = member.filename.removesuffix(".npy")
+                with archive.open(member) as file:
+                    header = read_header(file)
+                    if header.type is None:
+                        description = file.read() if name == DESCRIPTION else description
+                        continue
+                reader: Callable[[], Array] = partial(load, member, header.type)
+                if header.plain and member.compress_type == zipfile.ZIP_STORED:
+                    raw.seek(member.header_offset)
+                    start = sum(_LOCAL_HEADER.unpack(raw.read(_LOCAL_HEADER.size))) + raw.tell()
+                    reader = FileValues(path, start + header.size, header.type, header.shape, reader)
+                records.append(Record(name, header.type, header.shape, reader))
     except _DAMAGE as error:
         raise damaged(error) from None
-    return Trace(str(path), records)
+    return _described(Trace(str(path), records), description)
+
+
+def _described(trace: Trace, description: str | bytes | None) -> Trace:
+    """The trace that `convert` was given, from the arrays that it wrote."""
+
+    def part(whole: Record, entry: dict[str, Any]) -> Record:
+        record = from_entry(entry, whole.load)
+        start, stop = int(entry["offset"]), int(entry["offset"]) + record.size
+        if not 0 <= start <= stop <= whole.size:
+            raise ValueError(f"{record.name} lies outside its array")
+        if record.shape == whole.shape:
+            return record
+        return replace(record, load=lambda: whole.ranges()(start, stop).reshape(record.shape))
+
+    if description is None:
+        return trace
+    arrays = {record.name: record for record in trace.records}
+    try:
+        content = json.loads(description)
+        records = [part(arrays[key], entry) for key, entry in content.pop("records")]
+        return Trace(trace.origin, records, **content)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{trace.origin}: its arrays do not fit its `{DESCRIPTION}` entry ({error!r}). "
+            "Convert it again, or save it without that entry."
+        ) from None

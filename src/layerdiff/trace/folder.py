@@ -1,13 +1,14 @@
 """Reads layerdiff's own trace format: a folder with `index.jsonl` and `data.bin`. See docs/traces.md."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from layerdiff.errors import InputError
-from layerdiff.numerics.formats import STORAGE
+from layerdiff.numerics.formats import STORAGE, Array
+from layerdiff.trace.file_values import FileValues
 from layerdiff.trace.trace import Record, Trace
-from layerdiff.weights.tensor import StoredTensor, plain_size
 
 FORMAT = "layerdiff-trace"
 VERSION = 1
@@ -25,9 +26,10 @@ def is_trace_folder(path: Path) -> bool:
 
 
 def read_folder(folder: Path) -> Trace:
-    data_size = (folder / DATA).stat().st_size if (folder / DATA).exists() else 0
+    data = folder / DATA
+    data_size = data.stat().st_size if data.exists() else 0
     lines = (folder / INDEX).read_bytes().split(b"\n")
-    records, calls, metadata, damage = [], {}, {}, ""
+    records, calls, metadata, gaps, damage = [], {}, {}, [], ""
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -36,11 +38,17 @@ def read_folder(folder: Path) -> Trace:
             if number == 1 and entry["version"] != VERSION:
                 raise InputError(f"{folder} has trace version {entry['version']}. Upgrade layerdiff to read it.")
             if "name" in entry:
-                tensor = _tensor(entry, folder)
-                if tensor.offset + tensor.size > data_size:
-                    damage = f"{DATA} ends before {tensor.name!r}"
+                values = FileValues(data, int(entry["offset"]), entry["type"], tuple(map(int, entry["shape"])))
+                if entry["type"] not in STORAGE or min((values.offset, *values.shape)) < 0:
+                    raise ValueError("unknown type, or a negative size")
+                if values.end > data_size:
+                    damage = f"{DATA} ends before {entry['name']!r}"
                     break
-                records.append(_record(entry, tensor))
+                records.append(from_entry(entry, values))
+            elif "stopped" in entry:
+                damage = f"the recorder stopped ({entry['stopped']})"
+            elif "gap" in entry:
+                gaps.append(str(entry["gap"]))
             elif "tokens" in entry:
                 calls[int(entry["call"])] = [int(token) for token in entry["tokens"]]
             else:
@@ -54,24 +62,23 @@ def read_folder(folder: Path) -> Trace:
             damage = f"the last line of {INDEX} is incomplete"
     if sorted(calls) != list(range(len(calls))):
         raise InputError(f"{folder / INDEX} does not number its calls 0, 1, 2 and so on. Correct the writer.")
-    return Trace(str(folder), records, [calls[call] for call in sorted(calls)], metadata, damage)
+    ordered = bool(metadata.pop("ordered", True))
+    return Trace(str(folder), records, [calls[call] for call in sorted(calls)], metadata, damage, gaps, ordered)
 
 
-def _tensor(entry: dict[str, Any], folder: Path) -> StoredTensor:
-    shape, offset = tuple(map(int, entry["shape"])), int(entry["offset"])
-    if entry["type"] not in STORAGE or min((offset, *shape)) < 0:
-        raise ValueError("unknown type, or a negative size")
-    return StoredTensor(
-        str(entry["name"]), entry["type"], shape, folder / DATA, offset, plain_size(entry["type"], shape)
-    )
+def to_entry(record: Record) -> dict[str, Any]:
+    """A record's line of the index, but for its offset."""
+    optional = {"call": record.call, "positions": record.positions, "sequence": record.sequence or None}
+    entry = {**record.attributes, "name": record.name, "type": record.type, "shape": record.shape}
+    return entry | {key: value for key, value in (optional | {"step": record.step or None}).items() if value is not None}
 
 
-def _record(entry: dict[str, Any], tensor: StoredTensor) -> Record:
+def from_entry(entry: dict[str, Any], load: Callable[[], Array]) -> Record:
     return Record(
-        tensor.name,
-        tensor.type,
-        tensor.shape,
-        tensor.read,
+        str(entry["name"]),
+        entry["type"],
+        tuple(map(int, entry["shape"])),
+        load,
         call=int(entry["call"]) if "call" in entry else None,
         positions=tuple(map(int, entry["positions"])) if "positions" in entry else None,
         sequence=int(entry.get("sequence", 0)),

@@ -1,36 +1,99 @@
-"""Opens a trace with the reader that fits it."""
+"""Opens a trace with the reader that fits it. See docs/formats.md."""
 
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from layerdiff.errors import InputError
 from layerdiff.trace.archives import read_mapping, read_npz, read_safetensors_trace
 from layerdiff.trace.folder import INDEX, is_trace_folder, read_folder
+from layerdiff.trace.foreign import llama_debug, llama_orch
+from layerdiff.trace.foreign.logs import read_log
+from layerdiff.trace.foreign.polygraphy import read_polygraphy
+from layerdiff.trace.foreign.tensor_files import READERS, read_tensor_files
 from layerdiff.trace.trace import Trace
 
 TraceSource = str | os.PathLike[str] | Mapping[str, Any] | Trace
 
+_LOG_SUFFIXES = (".txt", ".log", ".jsonl", ".out", ".err")
+_FIRST_KEY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"(lst|polygraphy_class|checkpoints)"')
+_DIALECT_MARKS = {
+    "llama_orch": re.compile(r"checkpoint_[01][0-9]"),
+    "torch_modules": re.compile(r"embed_tokens|lm_head|self_attn|(?:^|\.)(?:model\.layers|h)\.[0-9]|\bwte\b"),
+}
+
 
 def read_trace(source: TraceSource) -> Trace:
-    """Open a path, or named arrays. No values are read yet."""
+    """Open a path, or named arrays. Where the format allows, no values are read yet."""
     if isinstance(source, Trace):
         return source
-    if isinstance(source, Mapping):
-        return read_mapping(source)
-    path = Path(source).expanduser()
-    if not path.exists():
-        raise InputError(f"The trace {path} does not exist. Check the path.")
-    if path.name == INDEX:
-        path = path.parent
-    if is_trace_folder(path):
-        return read_folder(path)
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(9)
-        if start.startswith(b"PK") or path.suffix == ".npz":
-            return read_npz(path)
-        if start.endswith(b"{") or path.suffix == ".safetensors":
-            return read_safetensors_trace(path)
-    raise InputError(f"{path} is not a trace. Pass a trace folder, an .npz file or a .safetensors file.")
+    trace = read_mapping(source) if isinstance(source, Mapping) else _read_path(Path(source).expanduser())
+    if "engine" not in trace.metadata:
+        trace = llama_orch.split_token_suffixes(trace)
+    names = [record.name for record in trace.records if not record.name.startswith("weights.")]
+    for engine, mark in _DIALECT_MARKS.items():
+        if "engine" not in trace.metadata and any(map(mark.search, names)):
+            return replace(trace, metadata={**trace.metadata, "engine": engine})
+    return trace
+
+
+def _read_path(path: Path) -> Trace:
+    if path.exists():
+        path = path.parent if path.name == INDEX and is_trace_folder(path.parent) else path
+        return _read_directory(path) if path.is_dir() else _read_file(path, str(path))
+    file, _, run = str(path).rpartition("#")
+    if os.path.isfile(file):
+        return _read_file(Path(file), str(path), run)
+    for suffix in (llama_orch.MANIFEST, llama_debug.TOKENS):  # these tools are given a stem
+        if os.path.isfile(f"{path}{suffix}"):
+            return _read_path(Path(f"{path}{suffix}"))
+    raise InputError(f"The trace {path} does not exist. Check the path.")
+
+
+def _read_directory(folder: Path) -> Trace:
+    if is_trace_folder(folder):
+        return read_folder(folder)
+    files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+    leads = [path for path in files if path.name.endswith((llama_orch.MANIFEST, llama_debug.TOKENS))]
+    tensors = [path for path in files if path.suffix.lower() in READERS]
+    logs = [path for path in files if path.suffix.lower() in _LOG_SUFFIXES]
+    streams = [path for path in logs if re.search("std(out|err)", path.name)]
+    if (folder / INDEX).exists():
+        raise InputError(f"{folder / INDEX} does not begin as a trace's index does. Record the trace again.")
+    if tensors and not leads:
+        return read_tensor_files(tensors, str(folder))
+    if streams and not leads:
+        return read_log(streams[::-1], str(folder))
+    candidates = leads or logs
+    if len(candidates) > 1:
+        raise InputError(f"{folder} holds several dumps. Pass one of them, such as {candidates[0]}.")
+    if not candidates:
+        raise InputError(f"{folder} is not a trace and holds no tensors. Pass a trace folder or a file of tensors.")
+    return _read_file(candidates[0], str(candidates[0]))
+
+
+def _read_file(path: Path, origin: str, run: str | None = None) -> Trace:
+    if not path.is_file():
+        raise InputError(f"{path} is not a plain file. Save the log to a file first.")
+    with path.open("rb") as file:
+        start = file.read(256)
+    suffix, key = path.suffix.lower(), _FIRST_KEY.match(start)
+    tokens = path if path.name.endswith(llama_debug.TOKENS) else path.with_name(path.stem + llama_debug.TOKENS)
+    if tokens.is_file():
+        return llama_debug.read_llama_debug(tokens)
+    if suffix == ".safetensors" or start[6:9] == b"\0\0{":
+        return read_safetensors_trace(path)
+    if suffix == ".npz" or (start.startswith(b"PK\3\4") and suffix not in READERS):
+        return read_npz(path)
+    if suffix in READERS:
+        return read_tensor_files([path], origin)
+    if path.name.endswith(llama_orch.MANIFEST) or (key and key[1] == b"checkpoints"):
+        return llama_orch.read_manifest(path)
+    if key:
+        return read_polygraphy(path, origin, run)
+    # llama-eval-callback prints the token ids on the other stream.
+    errors = path.with_name(path.name.replace("stdout", "stderr"))
+    return read_log([errors, path] if errors != path and errors.is_file() else [path], origin, run)

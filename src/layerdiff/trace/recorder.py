@@ -1,5 +1,6 @@
 """Writes a trace from Python."""
 
+import atexit
 import json
 import os
 import threading
@@ -8,8 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from layerdiff.errors import InputError
+from layerdiff.numerics.formats import Array
 from layerdiff.trace.arrays import to_stored
 from layerdiff.trace.folder import DATA, FORMAT, INDEX, VERSION, is_trace_folder
+from layerdiff.trace.staging import Entry, Staging, is_on_gpu, refuse_graph_capture
 
 
 class Recorder:
@@ -17,6 +20,9 @@ class Recorder:
 
     Each tensor is on disk when `record` returns, so the engine may reuse its buffer, or crash. Without a path, the
     recorder writes to `LAYERDIFF_TRACE`, and does nothing where that is not set. It replaces an older trace.
+
+    A PyTorch tensor on a GPU is copied on the device at once, and reaches the disk when the staging memory is full,
+    at `flush`, at `close` or at exit.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, **metadata: Any) -> None:
@@ -26,10 +32,12 @@ class Recorder:
         self._lock = threading.Lock()
         if self.path is None:
             return
+        self._staging = Staging()
         prepare_folder(self.path)
         self._index = (self.path / INDEX).open("w", encoding="utf-8", buffering=1)
         self._data = (self.path / DATA).open("wb")
         self._write({"format": FORMAT, "version": VERSION, "metadata": metadata})
+        atexit.register(self.close)
 
     def begin_call(self, tokens: Any) -> None:
         """Start a forward call on these token ids. What is recorded next belongs to it."""
@@ -44,17 +52,30 @@ class Recorder:
         """Record `[tokens, width]` values. Give `positions` unless the rows are the call's tokens, or its last one."""
         if self.path is None:
             return
-        stored, type_name = to_stored(array)
-        entry: dict[str, Any] = {"name": name, "type": type_name, "shape": stored.shape}
+        entry: Entry = attributes | {"name": name}
         if positions is not None:
             entry["positions"] = [int(position) for position in positions]
         with self._lock:
-            entry["offset"] = self._data.tell()
             if self._call is not None:
                 entry["call"] = self._call
-            self._data.write(stored.reshape(-1).data)
-            self._data.flush()
-            self._write(attributes | entry)
+            if is_on_gpu(array):
+                refuse_graph_capture(name)
+                if self._make_room(array):
+                    self._staging.hold(entry, array.detach().clone())
+                    return
+            stored, type_name = to_stored(array)
+            entry |= {"type": type_name, "shape": stored.shape}
+            # Behind device copies it waits its turn, so that the trace keeps the order of execution.
+            if self._staging.waiting and self._make_room(stored):
+                self._staging.hold(entry, stored.copy())
+            else:
+                self._store(entry, stored)
+
+    def flush(self) -> None:
+        """Write the copies that wait on a GPU."""
+        if self.path is not None:
+            with self._lock:
+                self._drain()
 
     def describe(self, **metadata: Any) -> None:
         """Add to the trace's metadata."""
@@ -64,14 +85,30 @@ class Recorder:
 
     def close(self) -> None:
         if self.path is not None:
-            self._data.close()
-            self._index.close()
+            atexit.unregister(self.close)
+            with self._index, self._data:
+                self.flush()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _make_room(self, array: Any) -> bool:
+        if not self._staging.has_room(array):
+            self._drain()
+        return self._staging.has_room(array)
+
+    def _drain(self) -> None:
+        for entry, stored in self._staging.drain():
+            self._store(entry, stored)
+
+    def _store(self, entry: Entry, stored: Array) -> None:
+        entry["offset"] = self._data.tell()
+        self._data.write(stored.reshape(-1).data)
+        self._data.flush()
+        self._write(entry)
 
     def _write(self, entry: dict[str, Any]) -> None:
         self._index.write(json.dumps(entry) + "\n")

@@ -1,10 +1,12 @@
 """What an engine recorded, under its own names and types, whatever the file format."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from layerdiff.numerics.formats import Array
+from layerdiff.trace.file_values import FileValues
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,23 @@ class Record:
     step: float = 0.0
     """For values that were printed, the size of the last digit."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    """Whatever else the engine said about it."""
+    """Whatever else the engine said. `cut`: rows hold their first values only. `statistics`: what each value is."""
+
+    @classmethod
+    def holding(cls, name: str, values: Array, **fields: Any) -> "Record":
+        """A record of values that are in memory already."""
+        return cls(name, fields.pop("type", values.dtype.name), values.shape, lambda: values, **fields)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def ranges(self) -> Callable[[int, int], Array]:
+        """A reader of ranges of the flat values. Where the file allows, it reads no more than it is asked for."""
+        if isinstance(self.load, FileValues):
+            return self.load.part
+        flat = self.load().reshape(-1)
+        return lambda start, stop: flat[start:stop]
 
 
 @dataclass(frozen=True)
@@ -39,3 +57,9 @@ class Trace:
     """`engine` selects a dialect; `precision` declares the working type."""
     damage: str = ""
     """Why the trace ends early, if it does."""
+    gaps: list[str] = field(default_factory=list)
+    """What the writer or the reader had to leave out."""
+    ordered: bool = True
+    """Whether the format tells the order of recording."""
+    given_calls: list[list[int]] = field(default_factory=list)
+    """The input according to the user, for the dialects of formats that do not hold it."""
