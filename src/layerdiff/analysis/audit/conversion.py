@@ -1,0 +1,137 @@
+"""Audits a conversion: settings, weights and tokenizer, and what the converted weights cost in the output."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import numpy as np
+
+from layerdiff.analysis.audit.findings import file_finding, read_off
+from layerdiff.analysis.audit.pairing import Pair, are_related, pair_tensors
+from layerdiff.analysis.audit.settings import compare_settings
+from layerdiff.analysis.audit.tensors import Comparison
+from layerdiff.analysis.audit.tokens import compare_tokenizers
+from layerdiff.analysis.audit.vocabulary import read_vocabulary
+from layerdiff.analysis.audit.weights import WeightAudit
+from layerdiff.errors import InputError
+from layerdiff.finding import Finding, Impact, Report
+from layerdiff.graph.evaluate import Evaluator
+from layerdiff.graph.run import Run
+from layerdiff.models.model import Model
+from layerdiff.numerics.formats import Array
+from layerdiff.progress import Progress
+from layerdiff.report.text import counted, figure
+
+_KEPT_BYTES = 1 << 29  # of one operation's weights, so that the product and the comparison share one reading
+_MOST_TOKENS = 256
+_LOSSIEST = 3
+
+
+def audit_conversion(converted: Model, original: Model, run: Run, runnable: bool, progress: Progress) -> Report:
+    """`runnable` says whether the converted weights fit their own config."""
+    pairs = pair_tensors(converted, original)
+    if not are_related(pairs):
+        raise InputError(
+            f"{converted.name} is not a conversion of {original.name}: most of their tensors differ in size. "
+            "Pass as --original the model that it was made from."
+        )
+    progress("Comparing the tokenizers", 0)
+    tokens = compare_tokenizers(converted, original)
+    settings = compare_settings(converted, original)
+    weights = WeightAudit(converted, original, pairs)
+    run = _shared_part(run, converted, original)
+    runs = runnable and len(run) > 0 and converted.graph.nodes.keys() == original.graph.nodes.keys()
+    logits = _sweep(weights, run if runs else None, progress)
+    findings = [*settings, *_short_tables(converted, original), *weights.findings(), *tokens.findings]
+    if not runnable and not findings:
+        raise InputError(f"The weights of {converted.name} do not fit its config. Convert the model again.")
+
+    report = Report(
+        "diverges" if findings else "agrees",
+        f"{counted(len(weights.compared), 'weight')}, config{'' if tokens.gaps else ' and tokenizer'} compared with "
+        f"{original.name}",
+        findings,
+        gaps=tokens.gaps,
+        model=converted.name,
+        tokens=run.tokens.tolist() if runs else [],
+    )
+    if logits:
+        faulty = any(finding not in tokens.findings for finding in findings)
+        report.notes.append(_cost(_impact(*logits), len(run), faulty))
+    else:
+        report.gaps.append("The cost of the conversion in the output: the two models cannot be run side by side.")
+    report.notes += _losses(weights.compared)
+    return report
+
+
+def _shared_part(run: Run, *models: Model) -> Run:
+    """The start of the input, as far as both models can take it."""
+    tokens = run.tokens[run.tokens < min(model.vocabulary for model in models)]
+    longest = min(model.longest_input or _MOST_TOKENS for model in models)
+    return Run.from_calls([tokens[: min(longest, _MOST_TOKENS)].tolist()])
+
+
+def _sweep(weights: WeightAudit, run: Run | None, progress: Progress) -> list[Array]:
+    """Judge each weight while both models run past it. Returns their logits `[tokens, vocabulary]`, if they ran."""
+    models = weights.converted, weights.original
+    by_last_use: dict[str, list[Pair]] = defaultdict(list)
+    for pair in weights.pairs:
+        by_last_use[pair.nodes[-1]].append(pair)
+    sweeps: list[Iterator[tuple[str, Array]]] = [
+        Evaluator(model.graph, model.store, run).values(dict.fromkeys(model.graph.nodes, run.positions))
+        for model in models
+        if run
+    ]
+    values = []
+    for index, name in enumerate(weights.original.graph.nodes):
+        progress("Comparing the weights", index / len(weights.original.graph.nodes))
+        with ExitStack() as stack:
+            for model in models:
+                stack.enter_context(model.store.keeping(_KEPT_BYTES))
+            values = [next(sweep)[1][0] for sweep in sweeps]
+            for pair in by_last_use[name]:
+                weights.judge(pair)
+    return values
+
+
+def _short_tables(converted: Model, original: Model) -> Iterator[Finding]:
+    """A converter may trim rows that only pad the vocabulary, and no others."""
+    if converted.vocabulary < original.vocabulary:
+        vocabulary = read_vocabulary(original.files)
+        needed = max(vocabulary.texts) + 1 if vocabulary else original.vocabulary
+        if converted.vocabulary < needed:
+            does = f"has rows for {converted.vocabulary:,} of the {needed:,} tokens"
+            cause = read_off("weight_layout.shape", does, "a row for each token", "keep the whole table")
+            yield file_finding(f"The embedding {does}", cause, ["embed", "logits"])
+    if (converted.longest_input or 0) < (original.longest_input or 0):
+        does = f"has {converted.longest_input} of the {original.longest_input} positions"
+        cause = read_off("weight_layout.shape", does, "a row for each position", "keep the whole table")
+        yield file_finding(f"The position embedding {does}", cause, ["embed"])
+
+
+def _impact(converted: Array, original: Array) -> Impact:
+    def log_probabilities(logits: Array) -> Array:
+        shifted = logits[:, : min(converted.shape[1], original.shape[1])].astype(np.float64)
+        shifted -= shifted.max(axis=1, keepdims=True)
+        result: Array = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+        return result
+
+    with np.errstate(all="ignore"):
+        found, needed = log_probabilities(converted), log_probabilities(original)
+        divergence = np.vecdot(np.exp(needed), needed - found).mean()
+    return Impact(max(float(divergence), 0.0), float((found.argmax(axis=1) == needed.argmax(axis=1)).mean()))
+
+
+def _cost(impact: Impact, length: int, faulty: bool) -> str:
+    return (
+        f"Cost of the conversion{', its faults included' if faulty else ''}: KL divergence "
+        f"{figure(impact.kl_divergence)} from the original, same top token at {impact.top1_agreement:.0%} of "
+        f"{counted(length, 'position')}."
+    )
+
+
+def _losses(compared: list[tuple[Pair, Comparison]]) -> list[str]:
+    """Among the weights that agree, those that lose most."""
+    lossy = sorted((each for each in compared if each[1].agrees and each[1].error), key=lambda each: -each[1].error)
+    named = [f"{pair.name} {figure(100 * result.error)}% ({pair.types[0]})" for pair, result in lossy[:_LOSSIEST]]
+    return [f"Weights that lose most, as their types should: {', '.join(named)}."] if named else []

@@ -1,0 +1,24 @@
+"""The form of a finding about a file."""
+
+from collections.abc import Sequence
+
+from layerdiff.finding import Cause, Extent, Finding
+from layerdiff.graph.node import layer_of
+from layerdiff.report.text import shortened
+
+
+def file_finding(title: str, cause: Cause | None, nodes: Sequence[str] = (), layer_count: int = 0) -> Finding:
+    layers = sorted({layer for layer in map(layer_of, nodes) if layer is not None})
+    scope = Extent()
+    if len(layers) == layer_count > 1:
+        scope = Extent(f"in all {layer_count} layers")
+    elif len(layers) > 1:
+        scope = Extent(f"in layers {shortened(map(str, layers), 8)}", layers)
+    elif layers:
+        scope = Extent(layers=layers)
+    return Finding(title, "file", list(dict.fromkeys(nodes)), [cause] if cause else [], scope)
+
+
+def read_off(identifier: str, does: str, needs: str, fix: str, **params: object) -> Cause:
+    """A cause that needs no search, because the two files state it."""
+    return Cause(identifier.partition(".")[0], identifier, "reproduced", params, does, needs, fix)

@@ -1,0 +1,32 @@
+"""Loads a converted model even if weights are missing or misshapen, since those are findings and not bad input."""
+
+import os
+
+from layerdiff.errors import InputError
+from layerdiff.models.builder import Builder
+from layerdiff.models.files import open_files
+from layerdiff.models.model import ARCHITECTURES, Model, build_graph
+from layerdiff.weights.store import Weight
+
+
+class _LenientBuilder(Builder):
+    """Gives each weight the shape that the config implies, whatever the file holds."""
+
+    def weight(self, name: str, *shape: int, transposed: bool = False) -> Weight:
+        return Weight(name, shape, transposed)
+
+
+def load_converted(model: str | os.PathLike[str]) -> tuple[Model, bool]:
+    """The model, and whether its weights fit its config, so that it can be run."""
+    files = open_files(model)
+    try:
+        return Model(str(model), files, build_graph(files)), True
+    except InputError:
+        build = ARCHITECTURES.get(str(files.config.get("model_type")))
+        if build is None:
+            raise
+    builder = _LenientBuilder(files.config, files.store, files.is_gguf)
+    build(builder)
+    files.config.require("quantization_config", None)
+    files.config.refuse_unread()
+    return Model(str(model), files, builder.graph()), False

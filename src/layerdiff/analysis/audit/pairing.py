@@ -1,0 +1,123 @@
+"""Pairs the tensors of two files by the operations that read them, and undoes what a converter may rightly do."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from layerdiff.graph.node import Node
+from layerdiff.graph.rope import Rope, halves_to_adjacent
+from layerdiff.models.model import Model
+from layerdiff.numerics.formats import Array
+from layerdiff.weights.store import Weight
+
+_TURNED = {"q": "q_rope", "q_norm": "q_rope", "k": "k_rope", "k_norm": "k_rope"}
+
+
+@dataclass(frozen=True)
+class Side:
+    """A whole tensor of one file, with its outputs first."""
+
+    model: Model
+    weight: Weight
+
+    @property
+    def type(self) -> str:
+        return self.model.store.tensors[self.weight.name].type
+
+    def blocks(self, rows: int | None = None) -> Iterator[Array]:
+        """In the pieces that a product reads, so that the store can keep them for it."""
+        if len(self.weight.shape) != 2:
+            return iter([self.model.store.read(self.weight.name)[:rows]])
+        return self.weight.blocks(self.model.store, rows or self.weight.shape[0])
+
+
+@dataclass
+class Pair:
+    """One of the two is None where only the other file has the tensor."""
+
+    converted: Side | None
+    original: Side | None
+    is_bias: bool
+    nodes: list[str] = field(default_factory=list)
+    rows: int | None = None
+    """For a table, the number of rows that both have: converters pad the vocabulary, or trim its padding."""
+    head_size: int = 0
+    """If RoPE turns its rows."""
+    order: Array | None = None
+    """The original's row for each converted one, where the two pair the dimensions of RoPE differently."""
+
+    @property
+    def name(self) -> str:
+        return next(side.weight.name for side in (self.converted, self.original) if side)
+
+    @property
+    def types(self) -> list[str]:
+        return [side.type for side in (self.converted, self.original) if side]
+
+    def actual(self) -> Array:
+        assert self.converted
+        return np.concatenate(list(self.converted.blocks(self.rows)))
+
+    def expected(self) -> Array:
+        """The original's values as the converted file should hold them."""
+        assert self.original
+        values = np.concatenate(list(self.original.blocks(self.rows)))
+        return values if self.order is None else values[self.order]
+
+    def blocks(self) -> Iterator[tuple[Array, Array]]:
+        """Matching pieces of `actual` and `expected`."""
+        assert self.converted
+        assert self.original
+        if self.order is not None or self.converted.weight.transposed != self.original.weight.transposed:
+            return iter([(self.actual(), self.expected())])
+        return zip(self.converted.blocks(self.rows), self.original.blocks(self.rows), strict=True)
+
+
+def pair_tensors(converted: Model, original: Model) -> list[Pair]:
+    """In order of use. A tied table, or a fused weight, is one pair with several nodes."""
+    pairs: dict[tuple[str | None, ...], Pair] = {}
+    for node in original.graph:
+        if node.name not in converted.graph:
+            continue
+        theirs, ours = converted.graph[node.name].operation.weights(), node.operation.weights()
+        for use in ours | theirs:
+            sides = _side(converted, theirs.get(use)), _side(original, ours.get(use))
+            key = tuple(side and side.weight.name for side in sides)
+            if any(key):
+                if key not in pairs:
+                    pairs[key] = _pair(Pair(*sides, is_bias=use == "bias"), node)
+                pairs[key].nodes.append(node.name)
+    return list(pairs.values())
+
+
+def _side(model: Model, weight: Weight | None) -> Side | None:
+    if weight is None or weight.name not in model.store.tensors:
+        return None
+    shape = model.store.tensors[weight.name].shape
+    return Side(model, Weight(weight.name, shape[::-1] if weight.transposed else shape, weight.transposed))
+
+
+def _pair(pair: Pair, node: Node) -> Pair:
+    if not pair.converted or not pair.original:
+        return pair
+    found, needed = pair.converted.weight.shape, pair.original.weight.shape
+    if node.layer is None and node.role != "final_norm" and found[1:] == needed[1:]:
+        return replace(pair, rows=min(found[0], needed[0]))
+    graphs = pair.converted.model.graph, pair.original.model.graph
+    siblings = [graph.sibling(node, _TURNED.get(node.role, "")) for graph in graphs]
+    theirs, ours = (sibling and sibling.operation for sibling in siblings)
+    if not isinstance(theirs, Rope) or not isinstance(ours, Rope):
+        return pair
+    order = None
+    if theirs.pairing != ours.pairing:
+        order = halves_to_adjacent(needed[0], ours.head_size)
+        order = order if theirs.pairing == "adjacent" else np.argsort(order)
+    return replace(pair, head_size=ours.head_size, order=order)
+
+
+def are_related(pairs: list[Pair]) -> bool:
+    """Whether most tensors are of the same size in both files, as they are in any conversion."""
+    sizes = [{math.prod(side.weight.shape) for side in (pair.converted, pair.original) if side} for pair in pairs]
+    return 2 * sum(len(each) == 1 for each in sizes) > len(sizes)

@@ -1,0 +1,134 @@
+"""Compares two configs by the graphs that they give, so that only what changes the maths counts."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from layerdiff.analysis.audit.findings import file_finding, read_off
+from layerdiff.finding import Finding
+from layerdiff.graph.attention import Scores, Softmax
+from layerdiff.graph.node import Node
+from layerdiff.graph.operations import Activation, Embed, Norm
+from layerdiff.graph.rope import Rope
+from layerdiff.models.model import Model
+from layerdiff.report.text import shortened
+
+_FLOAT32_SLACK = 1e-5  # GGUF holds settings as float32, and converters derive some in it
+
+
+@dataclass(frozen=True)
+class _Setting:
+    label: str
+    fault: str
+    parameter: str
+    gguf_key: str
+    config_key: str
+
+
+_LAYERS = _Setting("number of layers", "missing_or_extra_op.layers", "layers", "block_count", "num_hidden_layers")
+_WIDTH = _Setting("hidden size", "weight_layout.width", "width", "embedding_length", "hidden_size")
+_INNER = _Setting("feed-forward width", "weight_layout.width", "width", "feed_forward_length", "intermediate_size")
+_EPSILON = _Setting("norms' epsilon", "norm.epsilon", "epsilon", "attention.layer_norm_rms_epsilon", "rms_norm_eps")
+_CENTRED_EPSILON = _Setting(
+    "norms' epsilon", "norm.epsilon", "epsilon", "attention.layer_norm_epsilon", "layer_norm_epsilon"
+)
+_BASE = _Setting("RoPE base", "rope_frequency.base", "base", "rope.freq_base", "rope_theta")
+_DIVISORS = _Setting("RoPE scaling", "rope_frequency.scaling", "divisors", "rope.scaling.factor", "rope_scaling")
+_HEADS = _Setting("number of heads", "head_mapping.heads", "heads", "attention.head_count", "num_attention_heads")
+_KV_HEADS = _Setting(
+    "number of KV heads", "head_mapping.kv_heads", "kv_heads", "attention.head_count_kv", "num_key_value_heads"
+)
+_HEAD_SIZE = _Setting("head size", "head_mapping.head_size", "head_size", "attention.key_length", "head_dim")
+_SCALE = _Setting("score scale, in 1/√head size,", "scale.constant", "scale", "", "scale_attn_weights")
+_WINDOW = _Setting("attention window", "mask.window", "window", "attention.sliding_window", "sliding_window")
+_ACTIVATION = _Setting("activation", "activation.function", "function", "", "hidden_act")
+
+
+def compare_settings(converted: Model, original: Model) -> list[Finding]:
+    differences: dict[tuple[_Setting, Any, Any], list[str]] = defaultdict(list)
+    if converted.graph.layers != original.graph.layers:
+        differences[_LAYERS, converted.graph.layers, original.graph.layers] = []
+    context = original.files.config.get("max_position_embeddings")
+    for node in original.graph:
+        if node.name in converted.graph:
+            found = dict(_settings(converted.graph[node.name], context))
+            for setting, needed in _settings(node, context):
+                if setting in found and not _same(found[setting], needed):
+                    differences[setting, found[setting], needed].append(node.name)
+    findings = [_finding(converted, *key, nodes) for key, nodes in differences.items()]
+    return findings + _other_operations(converted, original)
+
+
+def _settings(node: Node, context: Any) -> Iterator[tuple[_Setting, Any]]:
+    """RoPE's pairing is not here: it is right if the rows of Q and K are in its order, which the weights show."""
+    operation = node.operation
+    if isinstance(operation, Embed):
+        yield _WIDTH, node.width
+    elif isinstance(operation, Norm):
+        yield _CENTRED_EPSILON if operation.centred else _EPSILON, operation.epsilon
+    elif isinstance(operation, Rope):
+        yield _BASE, operation.base
+        yield _DIVISORS, operation.divisors if len(set(operation.divisors)) > 1 else operation.divisors[0]
+    elif isinstance(operation, Scores):
+        yield _HEADS, len(operation.head_map)
+        yield _KV_HEADS, len(set(operation.head_map))
+        yield _HEAD_SIZE, operation.head_size
+        yield _SCALE, operation.scale * operation.head_size**0.5
+    elif isinstance(operation, Softmax):
+        unreachable = isinstance(context, int) and (operation.window or 0) >= context
+        yield _WINDOW, "unlimited" if unreachable or not operation.window else operation.window
+    elif isinstance(operation, Activation):
+        yield _INNER, node.width
+        yield _ACTIVATION, operation.function
+
+
+def _same(found: Any, needed: Any) -> bool:
+    if isinstance(found, str | int) or isinstance(needed, str | int):
+        return bool(found == needed)
+    if np.ndim(found) and np.ndim(needed) and len(found) != len(needed):
+        return True  # the head size differs, which is a finding of its own
+    return bool(np.allclose(found, needed, rtol=_FLOAT32_SLACK, atol=0))
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"from {value[0]:g} to {value[-1]:g} over the pairs"
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+def _finding(converted: Model, setting: _Setting, found: Any, needed: Any, nodes: list[str]) -> Finding:
+    architecture = converted.files.config.get("model_type")
+    key = setting.config_key
+    if converted.files.is_gguf:
+        key = setting.gguf_key and f"{architecture}.{setting.gguf_key}"
+    if setting is _DIVISORS and converted.files.is_gguf and tuple in (type(found), type(needed)):
+        fix = "convert the model again, so that the tensor rope_freqs.weight holds the original's factors"
+    elif key:
+        fix = f"set {key} so that the {setting.label} is {_shown(needed)}, or convert the model again"
+    else:
+        fix = f"GGUF's architecture {architecture} cannot express this: convert to one that can"
+    does, needs = f"the {setting.label} is {_shown(found)}", _shown(needed)
+    value = float(_shown(found)) if isinstance(found, float) else found
+    cause = read_off(setting.fault, does, needs, fix, **{setting.parameter: value, "original": needed})
+    return file_finding(f"In the file, {does}; in the original, {needs}", cause, nodes, converted.graph.layers)
+
+
+def _other_operations(converted: Model, original: Model) -> list[Finding]:
+    """A file that names another architecture gets other operations."""
+    findings = []
+    layers = min(converted.graph.layers, original.graph.layers)
+    for having, lacking, word, fault in (
+        (original, converted, "lacks", "skipped"),
+        (converted, original, "adds", "added"),
+    ):
+        nodes = [node for node in having.graph if node.name not in lacking.graph and (node.layer or 0) < layers]
+        if nodes:
+            does = f"{word} {shortened((node.role for node in nodes), 6)}"
+            needs = f"the operations of {original.files.config.get('model_type')}"
+            cause = read_off(f"missing_or_extra_op.{fault}", does, needs, "convert it as the original's architecture")
+            title = f"The file's architecture, {converted.files.config.get('model_type')}, {does}"
+            findings.append(file_finding(title, cause, [node.name for node in nodes], layers))
+    return findings

@@ -1,0 +1,132 @@
+"""Compares two tokenizers: their tables, the ids around a text, and the ids of hard strings."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from tokenizers import Tokenizer
+
+from layerdiff.analysis.audit.findings import file_finding, read_off
+from layerdiff.analysis.audit.templates import compare_templates
+from layerdiff.analysis.audit.vocabulary import Vocabulary, read_vocabulary
+from layerdiff.analysis.side_checks.result import SideResult
+from layerdiff.errors import InputError
+from layerdiff.finding import Cause, Finding
+from layerdiff.models.model import Model
+from layerdiff.models.tokenizer import find_tokenizer, load_tokenizer
+from layerdiff.report.text import counted
+
+# None starts with a space: there, SentencePiece and its Hugging Face copy differ before any conversion.
+HARD_STRINGS = {
+    "digits": "In 2024, 1234567 items cost $3.14159, or 1e-5 of 007 and ½.",
+    "spaces": "a  b   c    \td \n\n  e\r\n\n        f\u00a0g  ",
+    "contractions": "I'm sure they'LL say it's O'Neil's, DON'T you? CamelCaseWords.",
+    "code": 'def f(x_1):\n    return {"a": x_1[0] <= -1}  # ==>...\n\n\n(path/to/file.py)\n',
+    "accents": "naïve café, Ångström, İstanbul, cafe\u0301, Việt Nam",
+    "CJK": "你好，世界。こんにちは 안녕하세요 １２３",
+    "other scripts": "Привет, мир! مرحبا नमस्ते สวัสดี",
+    "emoji": "🙂 👩\u200d👩\u200d👧 🇫🇷 ❤\ufe0f🦙",
+}
+_AGAIN = "convert the model again from the original's tokenizer files"
+
+
+def compare_tokenizers(converted: Model, original: Model) -> SideResult:
+    result = SideResult()
+    found, needed = read_vocabulary(converted.files), read_vocabulary(original.files)
+    if found is None or needed is None:
+        result.gaps.append(f"The tokenizer: {converted.name if needed else original.name} has none.")
+        return result
+    tables = list(_compare_tables(found, needed))
+    result.findings += [*tables, *_compare_markers(found, needed)]
+    compare_templates(found, needed, result)
+    metadata = converted.files.metadata
+    if metadata.get("tokenizer.ggml.model") == "gpt2" and metadata.get("tokenizer.ggml.pre", "default") == "default":
+        does, fix = "names no pre-tokeniser", "convert it with a current converter, which sets tokenizer.ggml.pre"
+        cause = Cause("tokens", "tokens.pre_tokenizer", "partial", {}, does, "the original's way to split text", fix)
+        result.findings.append(file_finding(f"The file {does}, so llama.cpp splits text by a generic rule", cause))
+    try:
+        theirs, ours = load_tokenizer(converted.files), load_tokenizer(original.files)
+    except InputError:
+        name = original.name if find_tokenizer(converted.files) else converted.name
+        result.gaps.append(f"The ids of text, BOS included: layerdiff cannot run the tokenizer of {name}.")
+        return result
+    result.findings += _compare_frames(theirs, ours, converted.files.is_gguf)
+    if not tables:  # other tables give other ids, and that is one fault
+        result.findings += _compare_ids(theirs, ours, needed, None in (found.merges, needed.merges))
+    return result
+
+
+def _finding(fault: str, does: str, needs: str, fix: str, **params: object) -> Finding:
+    return file_finding(f"The tokenizer {does}", read_off(f"tokens.{fault}", does, needs, fix, **params))
+
+
+def _compare_tables(found: Vocabulary, needed: Vocabulary) -> Iterator[Finding]:
+    def text(vocabulary: Vocabulary, token: int) -> str | None:
+        # Converters spell the spaces of added tokens out.
+        value = vocabulary.texts.get(token)
+        return value.replace("▁", " ") if value and token in needed.added else value
+
+    # Added tokens beyond the original's table come from its settings, which transformers reads too.
+    tokens = (needed.texts.keys() | (found.texts.keys() - found.added)) if found.texts != needed.texts else set()
+    wrong = sorted(token for token in tokens if text(found, token) != text(needed, token))
+    if wrong:
+        example = f"id {wrong[0]} is {found.texts.get(wrong[0])!r}, not {needed.texts.get(wrong[0])!r}"
+        does = f"has another text for {counted(len(wrong), 'token')}: {example}"
+        yield _finding("vocabulary", does, "the original's vocabulary", _AGAIN, ids=wrong[:16])
+    if found.merges is not None and needed.merges is not None and found.merges != needed.merges:
+        merges = enumerate(zip_longest(found.merges, needed.merges))
+        rank, (theirs, ours) = next((rank, pair) for rank, pair in merges if pair[0] != pair[1])
+        does = f"has other merges: number {rank:,} of {len(needed.merges):,} is {theirs!r}, not {ours!r}"
+        yield _finding("merges", does, "the original's merges, in their order", _AGAIN, rank=rank)
+    plain = sorted(((needed.added - found.added) | (needed.special - found.special)) - set(wrong))
+    if plain:
+        does = f"takes {counted(len(plain), 'special token')} for text, such as {needed.texts[plain[0]]!r}"
+        yield _finding("special", does, "them marked as special", _AGAIN, ids=plain[:16])
+
+
+def _compare_markers(found: Vocabulary, needed: Vocabulary) -> Iterator[Finding]:
+    for name, allowed in needed.markers.items():
+        token = next(iter(found.markers[name]), None)
+        if allowed and token not in allowed:
+            theirs = "missing" if token is None else f"{token} ({found.texts.get(token)!r})"
+            needs = f"{allowed[0]} ({needed.texts.get(allowed[0])!r})"
+            does = f"has another {name.upper()} id: {theirs}, where the original has {needs}"
+            yield _finding(f"{name}_id", does, needs, f"set {name}_token_id to {allowed[0]}", id=token)
+
+
+def _frame(tokenizer: Tokenizer) -> dict[str, list[int]]:
+    """The ids that it puts before and after every text."""
+    encoding = tokenizer.encode("a")
+    own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [0]
+    return {"bos": encoding.ids[: own[0]], "eos": encoding.ids[own[-1] + 1 :]}
+
+
+def _compare_frames(theirs: Tokenizer, ours: Tokenizer, is_gguf: bool) -> Iterator[Finding]:
+    found, needed = _frame(theirs), _frame(ours)
+    for name, place in (("bos", "before"), ("eos", "after")):
+        if bool(found[name]) != bool(needed[name]):
+            verb, needs = ("puts", "none") if found[name] else ("puts no", f"id {needed[name][0]}")
+            does = f"{verb} {name.upper()} {place} a text, where the original puts {needs}"
+            key = f"{'tokenizer.ggml.' if is_gguf else ''}add_{name}_token"
+            fault = f"{name}_{'extra' if found[name] else 'missing'}"
+            yield _finding(fault, does, needs, f"set {key} to {str(bool(needed[name])).lower()}")
+
+
+def _compare_ids(theirs: Tokenizer, ours: Tokenizer, needed: Vocabulary, sentencepiece: bool) -> Iterator[Finding]:
+    # SentencePiece and its copy also differ about the space after a special token.
+    filler = "" if sentencepiece else "x"
+    strings = HARD_STRINGS | {
+        "special tokens": filler.join(needed.texts[token] for token in sorted(needed.special)[:64])
+    }
+    differing = {}
+    for label, text in strings.items():
+        found, wanted = (each.encode(text, add_special_tokens=False).ids for each in (theirs, ours))
+        if found != wanted:
+            start = next(index for index, pair in enumerate(zip_longest(found, wanted)) if pair[0] != pair[1])
+            differing[label] = [
+                [ours.id_to_token(token) for token in ids[start : start + 4]] for ids in (found, wanted)
+            ]
+    if differing:
+        found, wanted = next(iter(differing.values()))
+        does = f"splits {', '.join(differing)} unlike the original: {found} for {wanted}"
+        fix = "give it the original's pre-tokeniser and normaliser (tokenizer.ggml.pre in a GGUF file)"
+        yield _finding("pre_tokenizer", does, "the original's way to split text", fix, strings=list(differing))

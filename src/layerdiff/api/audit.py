@@ -1,0 +1,53 @@
+"""Compare a converted model with its source."""
+
+import os
+from dataclasses import replace
+
+from layerdiff.analysis.audit.conversion import audit_conversion
+from layerdiff.analysis.audit.loading import load_converted
+from layerdiff.finding import Report
+from layerdiff.graph.run import Run
+from layerdiff.inputs.given import Tokens, read_input
+from layerdiff.models.model import Model, load_model
+from layerdiff.progress import Progress, silent
+from layerdiff.report.files import ReportPaths, check_report_paths
+from layerdiff.report.result import Result
+
+
+def audit(
+    converted: str | os.PathLike[str],
+    original: str | os.PathLike[str],
+    *,
+    tokens: Tokens = None,
+    prompt: str | None = None,
+    report: ReportPaths = None,
+    progress: Progress = silent,
+) -> Result:
+    """Compare the config, weights and tokenizer of two models, each a Hugging Face id, a folder or a GGUF file.
+
+    `tokens` or `prompt` is the input on which the cost of the conversion is measured. Raises InputError on bad input.
+    """
+    paths = check_report_paths(report)
+    progress("Opening the models", 0)
+    model, runnable = load_converted(converted)
+    source = load_model(original)
+    run = read_input(source, tokens, prompt, None).run_or_default(source)
+    result = Result.of(audit_conversion(model, source, run, runnable, progress))
+    result.save(paths)
+    return result
+
+
+def with_conversion(report: Report, model: Model, original: str | None, run: Run, progress: Progress) -> Report:
+    """The report of a check, which holds the engine to its file, with the file held to its `original`."""
+    if original is None:
+        gap = "The conversion: the engine was compared with its own file. Pass --original to compare that file too."
+        return replace(report, gaps=[gap, *report.gaps])
+    found = audit_conversion(model, load_model(original), run, True, progress)
+    return replace(
+        report,
+        verdict="diverges" if found.findings else report.verdict,
+        summary=f"{report.summary} · {found.summary}",
+        findings=found.findings + report.findings,
+        notes=found.notes + report.notes,
+        gaps=found.gaps + report.gaps,
+    )
