@@ -32,6 +32,10 @@ def grouped(heads: int, kv_heads: int) -> tuple[int, ...]:
 class Cache(Operation):
     """Keys or values as attention reads them."""
 
+    @property
+    def copies(self) -> bool:
+        return True
+
     def apply(self, context: Context, *inputs: Array) -> Array:
         return context.rounding.at("cache", inputs[0])
 

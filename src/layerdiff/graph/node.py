@@ -44,6 +44,11 @@ class Operation(ABC):
         return False
 
     @property
+    def copies(self) -> bool:
+        """Whether it only moves values, so that its result needs no rounding."""
+        return False
+
+    @property
     def core(self) -> "Operation":
         """The operation itself, without anything that a fault wrapped around it."""
         return self

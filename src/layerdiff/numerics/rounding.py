@@ -15,6 +15,7 @@ from layerdiff.numerics.precision import Point, Precision
 
 _POOL = 1 << 18
 _SMALLEST_SPREAD = 2.0**-23  # float32 cannot hold a smaller relative change
+_CASTS = ("operand", "query", "cache", "probability")  # of values that are in the working type already
 _WEIGHT_FORMATS = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 
 
@@ -75,6 +76,8 @@ class Noise(Rounding):
         number_format = self.precision.at(point)
         if isinstance(number_format, BlockFormat):
             return self._quantise(values, number_format)
+        if point in _CASTS and number_format == self.precision.working:
+            return values
         return self._jitter(values, number_format.spread)
 
     def operand(self, values: Array, weight_type: str, weight_block: int) -> Array:
@@ -82,6 +85,7 @@ class Noise(Rounding):
         precision = self.precision
         stored = _WEIGHT_FORMATS.get(weight_type, FLOAT32)
         operand = max(precision.at("operand").spread, stored.spread * precision.operands_follow_weights)
+        operand *= operand > precision.working.spread
         cast = precision.at("weight").spread
         cast *= cast > stored.spread
         if weight_block > 1 and precision.quantised_operands:

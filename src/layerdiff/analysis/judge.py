@@ -1,0 +1,181 @@
+"""Weighs the error of one tensor against its predicted noise.
+
+Each error is divided by the noise of its own value, so a huge outlier neither hides the other values nor alarms. The
+limits are in units of that noise and follow from statistics alone: the fewer independent errors a mean has, the
+further chance can carry it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerdiff.numerics.formats import Array
+
+LINE_LIMIT = 6.0
+"""For a row or a channel, whose errors may all stem from one rounding."""
+VALUE_LIMIT = 12.0
+"""For a single value, among millions with heavy tails."""
+_TINY = np.float32(1e-30)
+_HUGE = np.float32(1e12)
+
+
+def whole_limit(rows: int) -> float:
+    """For a whole tensor. Rows round independently."""
+    return 2.0 + 4.0 / float(np.sqrt(rows))
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """The noise that rounding explains in each value."""
+
+    expected: Array
+    """`[rows, columns]`"""
+    spread: Array
+    """`[rows, columns]`, the standard deviation."""
+    row_noise: Array
+    """`[rows]`, relative L2."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Ratios are RMS error in units of noise."""
+
+    error: float
+    noise: float
+    ratio: float
+    excess: float
+    """The worst ratio over its limit. Above 1 fails."""
+    row_ratios: Array
+    channel_ratios: Array
+    bad_rows: Array
+    """A mask over the rows. If the tensor fails, some are set."""
+    bad_channels: Array
+    judged: bool
+    l2: float
+    linf: float
+    minimum: float
+    maximum: float
+    mean: float
+
+    @property
+    def fails(self) -> bool:
+        return self.excess > 1
+
+    @property
+    def at_noise(self) -> bool:
+        """Whether it is as close as healthy tensors are, which is more than not failing."""
+        return self.judged and self.excess <= 1 and self.ratio <= whole_limit(len(self.row_ratios)) / 2
+
+
+def row_scale(expected: Array) -> Array:
+    """A size `[rows, 1]` to divide by, so that squares stay within float32."""
+    scale: Array = np.abs(expected).max(axis=-1, keepdims=True)
+    return np.where(np.isfinite(scale) & (scale > _TINY), scale, np.float32(1))
+
+
+def sample_variance(lanes: Array, scale: Array, judged: Array | None) -> Array:
+    """The mean square `[rows, columns]` of the noisy lanes' distance from lane 0, over `scale` squared."""
+    distance = lanes[1:] - lanes[0]
+    distance /= scale
+    variance: Array = np.einsum("sij,sij->ij", distance, distance)
+    variance /= len(distance)
+    if judged is not None:
+        variance *= judged
+    if not np.isfinite(variance.sum()):
+        variance[~np.isfinite(variance)] = 0
+    return variance
+
+
+def make_yardstick(expected: Array, variance: Array, scale: Array, judged: Array | None) -> Yardstick:
+    """Pool the few draws of each value with those of its row and its channel."""
+    rows, columns = variance.shape
+    row_energy = variance.sum(axis=1)
+    profile = (columns / (row_energy + _TINY)).clip(max=1e30) @ variance / rows
+    # With few rows, a channel's own draws can all be small by chance.
+    profile = np.maximum(profile, max(float(np.median(profile[:: columns // 512 + 1])), 0.05))
+    counts = columns if judged is None else np.maximum(judged.sum(axis=1), 1)
+    level = (variance @ (1 / profile) / counts).astype(np.float32)
+    spread = np.multiply.outer(level, profile)
+    np.maximum(spread, variance, out=spread)
+    np.sqrt(spread, out=spread)
+    spread *= scale
+    spread += _TINY
+    return Yardstick(expected, spread, np.sqrt(row_energy) / _row_norms(expected, scale, judged))
+
+
+def squared_ratios(observed: Array, expected: Array, spread: Array) -> Array:
+    """Squared error in units of noise, for `expected` with any leading axes. NaN on one side only is a huge error."""
+    with np.errstate(all="ignore"):
+        ratios: Array = expected - observed
+        ratios /= spread
+        np.square(ratios, out=ratios)
+        if not ratios.max(initial=0) < _HUGE * _HUGE:
+            ratios = np.fmin(ratios, _HUGE * _HUGE)
+            ratios[~np.isfinite(observed) & ~np.isfinite(expected)] = 0
+    return ratios
+
+
+def compare(observed: Array, yardstick: Yardstick, judged: Array | None = None) -> Comparison:
+    """Judge `observed` `[rows, columns]`, or its `judged` values."""
+    expected = yardstick.expected
+    rows, columns = observed.shape
+    squares = squared_ratios(observed, expected, yardstick.spread)
+    difference = observed - expected
+    values = observed
+    row_counts, channel_counts = np.full(rows, columns), np.full(columns, rows)
+    if judged is not None:
+        squares *= judged
+        difference[~judged] = 0
+        values = observed[judged]
+        row_counts, channel_counts = judged.sum(axis=1), judged.sum(axis=0)
+    row_sums = squares.sum(axis=1)
+    row_ratios = np.sqrt(row_sums / np.maximum(row_counts, 1))
+    channel_ratios = np.sqrt(squares.sum(axis=0) / np.maximum(channel_counts, 1))
+    row_worst = np.sqrt(squares.max(axis=1))
+    ratio = float(np.sqrt(row_sums.sum() / max(row_counts.sum(), 1)))
+    # With one row, a channel is a single value.
+    channel_limit = LINE_LIMIT + (VALUE_LIMIT - LINE_LIMIT) / channel_counts.clip(1)
+    excess = max(
+        ratio / whole_limit(rows),
+        float(row_ratios.max()) / LINE_LIMIT,
+        float((channel_ratios / channel_limit).max()),
+        float(row_worst.max()) / VALUE_LIMIT,
+    )
+    bad_rows, bad_channels = np.zeros(rows, bool), np.zeros(columns, bool)
+    if excess > 1:
+        bad_rows = (row_ratios > whole_limit(10**9)) | (row_worst > LINE_LIMIT)
+        bad_channels = np.sqrt(squares[bad_rows].mean(axis=0)) > whole_limit(int(bad_rows.sum()))
+        if not bad_channels.any():
+            bad_channels = squares.max(axis=0) > LINE_LIMIT**2
+
+    scale = row_scale(expected)
+    linf = float(np.abs(difference).max())
+    difference /= scale
+    row_errors = np.sqrt(np.einsum("ij,ij->i", difference, difference)).astype(np.float64)
+    return Comparison(
+        error=_root_mean_square(row_errors / _row_norms(expected, scale, judged)),
+        noise=_root_mean_square(yardstick.row_noise),
+        ratio=ratio,
+        excess=excess,
+        row_ratios=row_ratios,
+        channel_ratios=channel_ratios,
+        bad_rows=bad_rows,
+        bad_channels=bad_channels,
+        judged=bool(values.size),
+        l2=float(np.linalg.norm(row_errors * scale[:, 0])),
+        linf=linf,
+        minimum=float(values.min()) if values.size else np.nan,
+        maximum=float(values.max()) if values.size else np.nan,
+        mean=float(values.mean()) if values.size else np.nan,
+    )
+
+
+def _row_norms(expected: Array, scale: Array, judged: Array | None) -> Array:
+    """The L2 norm of each row over `scale`; 1 for a row of zeros, whose error is then absolute."""
+    scaled = expected / scale if judged is None else np.where(judged, expected / scale, 0)
+    norms: Array = np.sqrt(np.einsum("ij,ij->i", scaled, scaled))
+    return np.where(norms > 0, norms, 1)
+
+
+def _root_mean_square(values: Array) -> float:
+    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))

@@ -1,0 +1,100 @@
+"""The captured values of one node, in the graph's layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from layerdiff.graph.node import Node
+from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, narrowest_format
+from layerdiff.numerics.rounding import Rounding
+
+_MASKED_BELOW = -5000.0  # the mildest mask value in use is -10,000
+_DECLARED = {"float16": FLOAT16, "bfloat16": BFLOAT16}
+
+
+@dataclass(eq=False)
+class Observation:
+    node: Node
+    label: str
+    """The engine's name for it."""
+    type: str
+    rows: Array
+    columns: int
+    """Fewer than the node's width where rows are cut. For scores and probabilities, heads times tokens."""
+    read: Callable[[], Array]
+    step: float = 0.0
+    _recent: Array | None = None
+
+    def load(self) -> Array:
+        """`[rows, columns]`, as float32."""
+        return self.read() if self._recent is None else self._recent
+
+    def hold(self, values: Array | None) -> None:
+        """Keep values that are about to be read again, or with None let them go."""
+        self._recent = values
+
+    def select(self, rows: Array) -> Array:
+        values = self.load()
+        return values if len(rows) == len(self.rows) else values[np.searchsorted(self.rows, rows)]
+
+    @cached_property
+    def format(self) -> Format:
+        """The narrowest format that the declared type or the values themselves show."""
+        values = self.load()
+        sample = values.reshape(-1)[:: max(values.size // 4096, 1) | 1]
+        sample = sample[np.isfinite(sample) & (sample != 0)]
+        if self.node.role == "scores":
+            sample = sample[sample > _MASKED_BELOW]
+        declared = _DECLARED.get(self.type, FLOAT32)
+        if len(np.unique(sample[:64])) < 6:  # constants fit any format
+            return declared
+        shown = _printed_format(sample, self.step) if self.step else narrowest_format(np.ascontiguousarray(sample))
+        return min(declared, shown, key=lambda each: each.bits)
+
+    @cached_property
+    def complete(self) -> bool:
+        if self.node.role == "scores":
+            return not (self._masked(self.load()) & self._causal(self.rows)).any()
+        return self.columns >= self.node.width
+
+    def judged(self, rows: Array) -> Array | None:
+        """Which values of these rows mean anything, unless all do. Engines leave anything in masked scores."""
+        if self.node.role != "scores":
+            return None
+        tokens = self.columns // self.node.heads
+        visible = self._causal(rows)
+        if self.window:
+            visible &= np.tile(np.arange(tokens) > rows[:, None] - self.window, self.node.heads)
+        known: Array = visible & ~self._masked(self.select(rows))
+        return known
+
+    window: int | None = None
+    """For scores, the sliding window of their softmax."""
+
+    def pinned(self, rows: Array, keys: int, rounding: Rounding) -> tuple[Array, Array | None]:
+        values = self.select(rows)
+        known = ~self._masked(values) if self.node.role == "scores" else None
+        return rounding.stored(values[None], self.format, self.step), known
+
+    def _causal(self, rows: Array) -> Array:
+        return np.tile(np.arange(self.columns // self.node.heads) <= rows[:, None], self.node.heads)
+
+    @staticmethod
+    def _masked(scores: Array) -> Array:
+        """Mask values: hugely negative, and (unlike the scores of a broken engine) not varied in size."""
+        low: Array = scores < _MASKED_BELOW
+        finite = scores[low & np.isfinite(scores)]
+        if finite.size and finite.min() < 1.2 * finite.max() and (scores > -_MASKED_BELOW).any():
+            return scores < -1e8
+        return low
+
+
+def _printed_format(values: Array, step: float) -> Format:
+    """The format whose grid printed values lie on, where enough of them have digits to spare to tell."""
+    for each in (BFLOAT16, FLOAT16):
+        telling = np.abs(values) * 2.0**-each.bits > 3 * step
+        if telling.sum() >= 8 and (np.abs(each.round(values) - values) <= 0.51 * step + 1e-7 * np.abs(values)).all():
+            return each
+    return FLOAT32

@@ -1,0 +1,124 @@
+"""Replays captured nodes from the captured values before them, and judges them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from layerdiff.analysis.judge import Comparison, Yardstick, compare, make_yardstick, row_scale, sample_variance
+from layerdiff.analysis.observation import Observation
+from layerdiff.graph.evaluate import Evaluator
+from layerdiff.graph.node import Graph
+from layerdiff.graph.plan import Changes, make_plan
+from layerdiff.graph.run import Run
+from layerdiff.numerics.formats import Array
+from layerdiff.numerics.precision import Precision
+from layerdiff.numerics.rounding import Noise
+from layerdiff.weights.store import Store
+
+QUICK_SAMPLES = 2
+CAREFUL_SAMPLES = 12
+_CLEAR_EXCESS = 20.0  # two draws cannot understate the noise of a row by this much
+_LANE_BUDGET = 1 << 27  # values of one node, over all lanes
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A graph, pinned to an engine's values, with the rounding that the engine is allowed."""
+
+    graph: Graph
+    store: Store
+    run: Run
+    observed: Mapping[str, Observation]
+    precision: Precision
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.graph, self.store, self.run, self.observed)
+
+    def edited(self, changes: Changes) -> "Replay":
+        return replace(self, graph=self.graph.edited(changes))
+
+    def region(self, name: str) -> list[str]:
+        """The nodes that are computed to replay a captured node, in order, itself last."""
+        plan = make_plan(self.graph, self.run, {name: self.observed[name].rows}, self.observed)
+        return [step.node.name for step in plan.steps if len(step.computed)]
+
+    def affected(self, changed: Iterable[str]) -> list[str]:
+        """The captured nodes whose regions hold any of the `changed` nodes."""
+        changed, open_values, result = set(changed), set(), []
+        for node in self.graph:
+            if node.name in changed or not open_values.isdisjoint(node.inputs):
+                observation = self.observed.get(node.name)
+                if observation:
+                    result.append(node.name)
+                if not observation or len(observation.rows) < len(self.run) or not observation.complete:
+                    open_values.add(node.name)
+        return result
+
+    def judge(self, names: Iterable[str], done: Callable[[str], None] = lambda name: None) -> dict[str, Comparison]:
+        """Compare nodes with their replay. Any doubtful failure is measured again with many more draws."""
+        results = {}
+        for name, comparison in self._compare(names, QUICK_SAMPLES):
+            results[name] = comparison
+            done(name)
+        doubtful = [name for name, each in results.items() if 1 < each.excess < _CLEAR_EXCESS]
+        return results | dict(self._compare(doubtful, CAREFUL_SAMPLES))
+
+    def yardsticks(
+        self, wanted: Mapping[str, Array], samples: int, columns: int | None = None
+    ) -> Iterator[tuple[str, Yardstick]]:
+        """The exact value and the noise of some captured rows of nodes."""
+        if not wanted:
+            return
+        widest = max(len(rows) * (columns or self.observed[name].columns) for name, rows in wanted.items())
+        at_once = int(np.clip(_LANE_BUDGET // widest, min(QUICK_SAMPLES, samples), samples))
+        passes = -(-samples // at_once)
+        sums: dict[str, Array] = {}
+        for index in range(passes):
+            noise = Noise(self.precision, at_once, seed=samples * 100 + index)
+            for name, lanes in self.evaluator.values(wanted, noise, columns):
+                observation = self.observed[name]
+                judged = observation.judged(wanted[name])
+                with np.errstate(all="ignore"):
+                    lanes = noise.stored(lanes[..., : observation.columns], observation.format, observation.step)
+                    scale = row_scale(lanes[0])
+                    sums[name] = sample_variance(lanes, scale, judged) / passes + sums.get(name, 0)
+                    yardstick = make_yardstick(lanes[0], sums.pop(name), scale, judged) if index == passes - 1 else None
+                if yardstick:
+                    yield name, yardstick
+
+    def _compare(self, names: Iterable[str], samples: int) -> Iterator[tuple[str, Comparison]]:
+        wanted = {name: self.observed[name].rows for name in names}
+        held: Observation | None = None
+        for name, yardstick in self.yardsticks(wanted, samples):
+            if held:
+                held.hold(None)
+            held = self.observed[name]
+            values = held.load()
+            held.hold(values)  # the sweep pins it next
+            with np.errstate(all="ignore"):
+                comparison = compare(values, yardstick, self._judged(name, values, yardstick.expected))
+            yield name, comparison
+        if held:
+            held.hold(None)
+
+    def _judged(self, name: str, values: Array, expected: Array) -> Array | None:
+        """Leave out what NaN or infinity in the operation's inputs makes meaningless."""
+        observation = self.observed[name]
+        judged = observation.judged(observation.rows)
+        if np.isfinite(values.sum() + expected.sum()) or self._clean_inputs(name):
+            return judged
+        usable = np.isfinite(expected) & np.isfinite(values)
+        both: Array = usable if judged is None else usable & judged
+        return both
+
+    def _clean_inputs(self, name: str) -> bool:
+        sources = {source for member in self.region(name) for source in self.graph[member].inputs}
+        for source in sources & self.observed.keys():
+            observation = self.observed[source]
+            values, judged = observation.load(), observation.judged(observation.rows)
+            if not np.isfinite(values if judged is None else values[judged]).all():
+                return False
+        return True
