@@ -27,7 +27,7 @@ def read_weights(path: Path) -> dict[str, Array]:
     for name, entry in entries.items():
         first, last = entry["data_offsets"]
         raw = np.fromfile(path, np.uint8, last - first, offset=start + first)
-        bits = {"BF16": raw.view(np.uint16), "F32": raw.view(np.uint32)}[entry["dtype"]]
+        bits = raw.view({"BF16": "u2", "F32": "u4"}[entry["dtype"]])
         wide = np.left_shift(bits, 32 - 8 * bits.itemsize, dtype=np.uint32)
         weights[name.removeprefix("model.").removesuffix(".weight")] = wide.view(np.float32).reshape(entry["shape"])
     return weights
@@ -57,12 +57,12 @@ class Engine:
         half = self.head_size // 2
         base = self.config.get("rope_parameters", self.config)["rope_theta"]
         angles = positions[:, None, None] * base ** (-np.arange(half) / half)
-        first, second = np.s_[..., :half], np.s_[..., half:]
+        first, second = np.arange(half), np.arange(half) + half
         if "rope" in self.bugs:  # bug: the pairs of the RoPE paper, on weights that are laid out for halves
-            first, second = np.s_[..., 0::2], np.s_[..., 1::2]
+            first, second = 2 * first, 2 * first + 1
         turned = np.empty_like(values)
-        turned[first] = values[first] * np.cos(angles) - values[second] * np.sin(angles)
-        turned[second] = values[second] * np.cos(angles) + values[first] * np.sin(angles)
+        turned[..., first] = values[..., first] * np.cos(angles) - values[..., second] * np.sin(angles)
+        turned[..., second] = values[..., second] * np.cos(angles) + values[..., first] * np.sin(angles)
         return turned
 
     def attention(self, layer: str, inputs: Array, positions: Array) -> Array:

@@ -69,6 +69,8 @@ def check(
     given = read_input(loaded, tokens, prompt, length)
 
     def judge(recorded: Trace, asked: Run | None, crash: str = "") -> Report:
+        if asked:
+            recorded = replace(recorded, given_calls=asked.as_calls())
         own = read_run(recorded, loaded)
         about_input = _compare_inputs(loaded, own, given, asked)
         found = check_trace(

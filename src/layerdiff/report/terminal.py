@@ -18,7 +18,11 @@ _WIDEST = 120
 def print_report(report: Report) -> None:
     terminal = sys.stdout.isatty()
     colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    text = to_text(report, min(shutil.get_terminal_size().columns, _WIDEST) if terminal else None, colour)
+    print_text(to_text(report, min(shutil.get_terminal_size().columns, _WIDEST) if terminal else None, colour))
+
+
+def print_text(text: str) -> None:
+    """A character that the output's encoding lacks must not cost the user the report."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), flush=True)
 

@@ -17,28 +17,29 @@ _FILLS = {"masked_fill", "masked_fill_"}
 
 
 def watch_attention(
-    session: Session, rotary: bool, query: Tensor, key: Tensor, value: Tensor, attend: Callable[[], Any]
+    session: Session, rotary: bool, inputs: tuple[Tensor, Tensor, Tensor], mask: Any, attend: Callable[[], Any]
 ) -> Any:
-    """Run `attend`, whose inputs are `[1, heads, rows, size]`, and return its result."""
+    """Run `attend`, whose queries, keys and values are `[1, heads, rows, size]`, and return its result."""
+    query, key, value = inputs
     if rotary:
         session.hold("q_rope", by_token(query))
     # A static cache has spare rows at its end. Any other ends with this call's rows, and may have dropped early ones.
     static = getattr(session.cache, "is_compileable", False)
     used = min(key.shape[2], session.stop) if static else key.shape[2]
     if used >= session.count:
-        own = slice(used - session.count, used)
+        own_keys, own_values = (by_token(each.narrow(2, used - session.count, session.count)) for each in (key, value))
         if rotary:  # where a cache is in use, this was seen on its way in
-            session.hold("k_rope", by_token(key[:, :, own]), replace=False)
-        session.hold("k_cache", by_token(key[:, :, own]))
-        session.hold("v_cache", by_token(value[:, :, own]))
+            session.hold("k_rope", own_keys, replace=False)
+        session.hold("k_cache", own_keys)
+        session.hold("v_cache", own_values)
     shape = (*query.shape[:3], key.shape[2])
 
     def hold_by_key(role: str, values: Tensor) -> None:
         if used <= session.stop:  # otherwise no position belongs to each column
-            session.hold(role, values[0, :, :, :used])
+            session.hold(role, values[0] if used == shape[-1] else values[0, :, :, :used])
 
     fused = any(name in session.attention for name in _FUSED)
-    with nullcontext() if fused else _ScoreWatcher(shape, partial(hold_by_key, "scores")):
+    with nullcontext() if fused else _ScoreWatcher(shape, mask, partial(hold_by_key, "scores")):
         result = attend()
     if isinstance(result, tuple) and isinstance(result[-1], Tensor) and result[-1].shape == shape and len(result) > 1:
         hold_by_key("probs", result[-1])
@@ -47,28 +48,28 @@ def watch_attention(
 
 def by_token(values: Tensor) -> Tensor:
     """`[1, heads, tokens, size]` as `[tokens, heads * size]`."""
-    return values[0].transpose(0, 1).flatten(1)
+    return values.transpose(1, 2).reshape(values.shape[2], -1)
 
 
 class _ScoreWatcher(TorchFunctionMode):
     """The scores are what first meets a mask or a softmax, however the attention function was written."""
 
-    def __init__(self, shape: tuple[int, ...], found: Callable[[Tensor], None]) -> None:
-        self._shape = shape
+    def __init__(self, shape: tuple[int, ...], mask: Any, found: Callable[[Tensor], None]) -> None:
+        self._shape, self._mask = shape, mask
         self._found: Callable[[Tensor], None] | None = found
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._found and args and isinstance(args[0], Tensor) and args[0].shape == self._shape:
             name = getattr(func, "__name__", "")
-            if name == "softmax" or _is_masking(name, [*args[1:], *(kwargs or {}).values()]):
+            if name == "softmax" or _is_masking(name, [*args[1:], *(kwargs or {}).values()], self._mask):
                 self._found(args[0])
                 self._found = None
         return func(*args, **(kwargs or {}))
 
 
-def _is_masking(name: str, operands: list[Any]) -> bool:
+def _is_masking(name: str, operands: list[Any], given_mask: Any) -> bool:
     if name in _FILLS:
         return bool(operands[-1] < _MASKED)
     if name in _ADDS and isinstance(mask := operands[0], Tensor):
-        return bool(((mask == 0) | (mask < _MASKED)).all())
+        return mask is given_mask or bool(((mask == 0) | (mask < _MASKED)).all())
     return False

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import transformers
 from torch import Tensor
@@ -117,8 +116,7 @@ class _Hooks:
 
         def leave(output: Any, options: dict[str, Any]) -> None:
             self.hold("out", output)
-            session.layer = None
-            session.flush()
+            session.end_layer()
 
         self.before(layer, enter)
         # One module object may serve in several places, so each tap listens only during its own half of its layer.
@@ -147,7 +145,7 @@ class _Hooks:
                 session.hold("k_rope", by_token(key_states))
                 return update(key_states, *rest, **named)
 
-            watching.enter_context(patch.object(cache, "update", watched))
+            _shadow(cache, "update", watched, watching)
 
         def leave(output: Any, options: dict[str, Any]) -> None:
             watching.close()
@@ -158,7 +156,7 @@ class _Hooks:
         self.after(attention, leave)
         if getattr(attention, "reorder_and_upcast_attn", False):  # GPT-2's own path, which no registry knows
             watched = partial(self.attend, attention._upcast_and_reordered_attn)
-            self.undo.enter_context(patch.object(attention, "_upcast_and_reordered_attn", watched))
+            _shadow(attention, "_upcast_and_reordered_attn", watched, self.undo)
 
     def attach_attention_functions(self, attentions: set[Module]) -> None:
         """Wrap whichever function the model looks up, be it stock, registered or patched."""
@@ -172,13 +170,13 @@ class _Hooks:
         def replacement(*arguments: Any, **options: Any) -> Callable[..., Any]:
             return partial(watched, look_up(*arguments, **options))
 
-        self.undo.enter_context(patch.object(ALL_ATTENTION_FUNCTIONS, "get_interface", replacement))
+        _shadow(ALL_ATTENTION_FUNCTIONS, "get_interface", replacement, self.undo)
 
     def attend(
         self, function: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
     ) -> Any:
         call = partial(function, query, key, value, *rest, **options)
-        return watch_attention(self.session, self.layout.rotary, query, key, value, call)
+        return watch_attention(self.session, self.layout.rotary, (query, key, value), rest[0] if rest else None, call)
 
     def record_logits(self, output: Any, options: dict[str, Any]) -> None:
         session = self.session
@@ -223,6 +221,13 @@ class _Hooks:
     def after(self, module: Module, hook: Callable[[Any, dict[str, Any]], None]) -> None:
         handle = module.register_forward_hook(lambda _, given, options, out: hook(out, options), with_kwargs=True)
         self.undo.callback(handle.remove)
+
+
+def _shadow(owner: object, method: str, replacement: Callable[..., Any], undo: ExitStack) -> None:
+    """Replace a method on one object. `mock.patch` is too slow to run in every layer."""
+    own = vars(owner)
+    undo.callback(partial(own.__setitem__, method, own[method]) if method in own else partial(own.pop, method))
+    own[method] = replacement
 
 
 def _first(arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:

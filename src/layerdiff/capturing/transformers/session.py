@@ -10,6 +10,9 @@ from torch import Tensor
 from layerdiff.errors import InputError
 from layerdiff.trace.recorder import Recorder
 
+# Small tensors are written in batches. Between matmuls, which empty the processor's caches, each write costs far more.
+_BATCH_BYTES = 1 << 20
+
 
 class Session:
     def __init__(self, model: Any, path: Path) -> None:
@@ -25,6 +28,7 @@ class Session:
         self.cache: Any = None
         self._cached = 0
         self._held: dict[str, Tensor] = {}
+        self._held_bytes = 0
 
     @property
     def count(self) -> int:
@@ -59,15 +63,22 @@ class Session:
         self.flush()
 
     def hold(self, role: str, values: Tensor, *, replace: bool = True) -> None:
-        """Keep a copy until the layer ends: of a module that runs twice, the last result is the one that counts."""
+        """Keep a copy for now: of a module that runs twice, the last result is the one that counts."""
         name = role if self.layer is None else f"layers.{self.layer}.{role}"
         if replace or name not in self._held:
-            self._held[name] = values.detach().clone(memory_format=torch.contiguous_format)
+            plain = values.detach() if values.requires_grad else values
+            self._held[name] = plain.clone(memory_format=torch.contiguous_format)
+            self._held_bytes += values.nbytes
+
+    def end_layer(self) -> None:
+        self.layer = None
+        if self._held_bytes > _BATCH_BYTES:
+            self.flush()
 
     def flush(self) -> None:
-        held, self._held = self._held, {}
+        held, self._held, self._held_bytes = self._held, {}, 0
         for name, values in held.items():
-            self.recorder.record(name, values)
+            self.recorder.record(name, values, copy=False)
 
     def close(self) -> None:
         try:
