@@ -1,14 +1,34 @@
 """Checks a trace against a model."""
 
-from layerdiff.analysis.binding import bind
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from layerdiff.analysis.binding import Binding, bind
+from layerdiff.analysis.causes.investigation import Investigation
+from layerdiff.analysis.causes.trial import Deadline
+from layerdiff.analysis.conventions import OTHER_LAYOUT, folded_scales, other_rope_layout
+from layerdiff.analysis.findings import make_findings
 from layerdiff.analysis.formats_in_use import learn_precision
-from layerdiff.analysis.replay import Replay
+from layerdiff.analysis.gaps import describe_run, list_gaps
+from layerdiff.analysis.hidden_rounding import HiddenRounding
+from layerdiff.analysis.judge import Comparison
+from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
+from layerdiff.analysis.side_checks import check_extras, screen
 from layerdiff.analysis.table import node_table
-from layerdiff.finding import Finding, Report
+from layerdiff.finding import Finding, Report, Verdict
+from layerdiff.graph.operations import Linear
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
+from layerdiff.numerics.formats import Array
+from layerdiff.numerics.rounding import Noise
 from layerdiff.progress import Progress, silent
 from layerdiff.trace.trace import Trace
+
+_LEAST_BUDGET = 60.0  # seconds
+_BUDGET_IN_SWEEPS = 40
+_KEPT_WEIGHTS = 1 << 30  # bytes, while causes are searched
 
 
 def check_trace(
@@ -21,25 +41,114 @@ def check_trace(
     crash: str = "",
     progress: Progress = silent,
 ) -> Report:
+    """`run` stands in where the trace has no tokens, `budget` limits the cause search in seconds, and `crash` says
+    how the engine died, if it did."""
     binding = bind(trace, model, run)
-    allowed = learn_precision(binding, model, precision or trace.metadata.get("precision"))
-    replay = Replay(model.graph, model.store, binding.run, binding.observed, allowed)
-    results = replay.judge(binding.observed)
-    roles: dict[str, list[str]] = {}
-    for name, each in results.items():
-        if each.fails:
-            roles.setdefault(model.graph[name].role, []).append(name)
-    findings = [
-        Finding(f"{role} is wrong", nodes=names, error=results[names[0]].error, noise=results[names[0]].noise)
-        for role, names in roles.items()
-    ]
+    capture = screen(binding, model)
+    observed = {name: each for name, each in binding.observed.items() if name not in capture.distrusted}
+    declared = precision or trace.metadata.get("precision")
+    allowed = learn_precision(replace(binding, observed=observed), model, declared)
+    notes = [*binding.notes, *capture.notes]
+
+    started = time.monotonic()
+    replay, results = _sweep(Replay(model.graph, model.store, binding.run, observed, allowed), binding, notes, progress)
+    if budget is None:
+        budget = max(_LEAST_BUDGET, _BUDGET_IN_SWEEPS * (time.monotonic() - started))
+    hidden = HiddenRounding(declared=bool(precision))
+    investigation = Investigation(replay, results, hidden, Deadline.after(budget), progress)
+    doubts = [f"The engine crashed: {crash}"] if crash else []
+    doubts += [f"The trace is cut short: {trace.damage}."] if trace.damage else []
+    with model.store.keeping(_KEPT_WEIGHTS):
+        findings = _diagnose(investigation, replay, hidden, notes, doubts, progress) if investigation.failing else []
+    replay, results = investigation.replay, investigation.results
+
+    def expected(name: str, rows: Array) -> Array:
+        noise = Noise(replay.precision, CAREFUL_SAMPLES)
+        ((_, lanes),) = replay.evaluator.values({name: rows}, noise)
+        return noise.at("output", lanes)
+
+    extras = check_extras(replace(binding, observed=observed), model, expected)
+    blamed = {name for finding in findings for name in finding.nodes}
+    findings = [*capture.findings, *findings, *extras.findings]
+    spoilt = {name for name, each in results.items() if not each.judged or not np.isfinite(each.mean)}
+    unjudged = (investigation.downstream | spoilt | set(investigation.failing)) - blamed
+    checked = len(results) - len(unjudged) + extras.checked
+    if spoilt - blamed and not findings:
+        doubts.append(
+            f"The engine and the reference both give NaN or infinity at {min(spoilt, key=model.graph.order.__getitem__)}. Check the model file."
+        )
+    if len(binding.left_out) > len(binding.observed) + len(binding.extras):
+        doubts.append("Most of the trace could not be bound to the model's nodes.")
+    if checked <= ("embed" in results):
+        doubts.append("Nothing beyond the embedding could be judged.")
+    verdict: Verdict = "diverges" if findings else "inconclusive" if doubts else "agrees"
+    shown = results | {name: investigation.failures[name] for name in blamed & investigation.failures.keys()}
     return Report(
-        "diverges" if findings else "inconclusive" if crash or results.keys() <= {"embed"} else "agrees",
-        f"{len(results)} tensors checked at {allowed}",
+        verdict,
+        f"{checked} tensor{'s' * (checked != 1)} checked at {replay.precision} · {describe_run(replay)}",
         findings,
-        nodes=node_table(binding.observed, results, set()),
-        model=model.name,
-        precision=str(allowed),
-        tokens=binding.run.tokens.tolist(),
-        calls=binding.run.call_lengths.tolist(),
+        [*notes, *hidden.notes, *extras.notes],
+        [
+            *doubts,
+            *list_gaps(replay, binding, [name for name in results if name in unjudged]),
+            *capture.gaps,
+            *extras.gaps,
+        ],
+        node_table(observed, shown, unjudged),
+        model.name,
+        str(replay.precision),
+        binding.run.tokens.tolist(),
+        binding.run.call_lengths.tolist(),
     )
+
+
+def _sweep(
+    replay: Replay, binding: Binding, notes: list[str], progress: Progress
+) -> tuple[Replay, dict[str, Comparison]]:
+    """Judge every node, and adopt what the results show about the engine's layout and arithmetic."""
+    order = replay.graph.order
+    results = replay.judge(replay.observed, lambda name: progress("Replaying", order[name] / len(order)))
+    if changes := other_rope_layout(replay, results):
+        notes.append(OTHER_LAYOUT)
+        replay = replay.edited(changes)
+        results |= replay.judge(replay.affected(changes))
+    if replay.precision.quantised_operands and binding.precision is None:
+        tensors = replay.store.tensors
+        products = replay.frontier(
+            node.name
+            for node in replay.graph
+            if isinstance(node.operation, Linear) and tensors[node.operation.weight.name].block > 1
+        )
+        # Quantised activations would show in every row, so their absence is proof, and allows a finer check.
+        if sum(results[name].row_ratios.max() < 0.15 for name in products) > len(products) / 4:
+            replay = replace(replay, precision=replace(replay.precision, quantised_operands=False))
+            results |= replay.judge(replay.affected(products))
+    return replay, results
+
+
+def _diagnose(
+    investigation: Investigation,
+    replay: Replay,
+    hidden: HiddenRounding,
+    notes: list[str],
+    doubts: list[str],
+    progress: Progress,
+) -> list[Finding]:
+    investigation.run()
+    harmless = folded_scales(investigation.solved, replay)
+    if harmless:
+        roles = " and ".join(role for each in harmless for role in each.suspect.edits)
+        notes.append(f"The score scale is applied at another point: the constants on {roles} cancel.")
+    solved = [each for each in investigation.solved if not any(each is other for other in harmless)]
+    if investigation.out_of_time:
+        notes.append("The time budget for naming causes ran out; --budget SECONDS raises it.")
+    failures = {name: investigation.results[name] for name in investigation.unexplained}
+    if failures and not solved and not any(each.partial for each in investigation.unsolved.values()):
+        if guess := hidden.by_size(investigation.replay, failures):
+            doubts.append(
+                f"The error at {next(iter(failures))} is as large and as even as this would make it: {guess}. Nothing "
+                "shows whether that or a small fault is the reason. Capture more of one layer, or pass --precision."
+            )
+            return []
+    progress("Measuring each fault's effect on the output", 1.0)
+    return make_findings(investigation, solved)

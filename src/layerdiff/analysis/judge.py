@@ -61,11 +61,6 @@ class Comparison:
     def fails(self) -> bool:
         return self.excess > 1
 
-    @property
-    def at_noise(self) -> bool:
-        """Whether it is as close as healthy tensors are, which is more than not failing."""
-        return self.judged and self.excess <= 1 and self.ratio <= whole_limit(len(self.row_ratios)) / 2
-
 
 def row_scale(expected: Array) -> Array:
     """A size `[rows, 1]` to divide by, so that squares stay within float32."""
@@ -103,14 +98,13 @@ def make_yardstick(expected: Array, variance: Array, scale: Array, judged: Array
     return Yardstick(expected, spread, np.sqrt(row_energy) / _row_norms(expected, scale, judged))
 
 
-def squared_ratios(observed: Array, expected: Array, spread: Array) -> Array:
-    """Squared error in units of noise, for `expected` with any leading axes. NaN on one side only is a huge error."""
+def whitened(observed: Array, expected: Array, spread: Array) -> Array:
+    """Error in units of noise, for `expected` with any leading axes. NaN on one side only is a huge error."""
     with np.errstate(all="ignore"):
         ratios: Array = expected - observed
         ratios /= spread
-        np.square(ratios, out=ratios)
-        if not ratios.max(initial=0) < _HUGE * _HUGE:
-            ratios = np.fmin(ratios, _HUGE * _HUGE)
+        if not max(ratios.max(initial=0), -ratios.min(initial=0)) < _HUGE:
+            ratios = np.fmax(np.fmin(ratios, _HUGE), -_HUGE)
             ratios[~np.isfinite(observed) & ~np.isfinite(expected)] = 0
     return ratios
 
@@ -119,7 +113,8 @@ def compare(observed: Array, yardstick: Yardstick, judged: Array | None = None) 
     """Judge `observed` `[rows, columns]`, or its `judged` values."""
     expected = yardstick.expected
     rows, columns = observed.shape
-    squares = squared_ratios(observed, expected, yardstick.spread)
+    squares = whitened(observed, expected, yardstick.spread)
+    squares *= squares
     difference = observed - expected
     values = observed
     row_counts, channel_counts = np.full(rows, columns), np.full(columns, rows)

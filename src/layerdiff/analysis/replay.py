@@ -45,16 +45,38 @@ class Replay:
         plan = make_plan(self.graph, self.run, {name: self.observed[name].rows}, self.observed)
         return [step.node.name for step in plan.steps if len(step.computed)]
 
-    def affected(self, changed: Iterable[str]) -> list[str]:
-        """The captured nodes whose regions hold any of the `changed` nodes."""
-        changed, open_values, result = set(changed), set(), []
+    def affected(self, changed: Iterable[str], *, from_before: bool = False) -> list[str]:
+        """The captured nodes whose regions hold a `changed` node; with `from_before`, one other than themselves."""
+        changed, result = set(changed), []
+        reached: dict[str, Array] = {}  # the rows of each value that a change reaches and no pin restores
         for node in self.graph:
-            if node.name in changed or not open_values.isdisjoint(node.inputs):
-                observation = self.observed.get(node.name)
-                if observation:
+            if node.name not in changed and reached.keys().isdisjoint(node.inputs):
+                continue
+            rows = np.zeros(len(self.run), bool)
+            for index, source in enumerate(node.inputs):
+                if source in reached:
+                    rows |= (
+                        np.maximum.accumulate(reached[source]) if index in node.operation.spanning else reached[source]
+                    )
+            inherited, rows = rows, rows | (node.name in changed)
+            if observation := self.observed.get(node.name):
+                if (inherited if from_before else rows)[observation.rows].any():
                     result.append(node.name)
-                if not observation or len(observation.rows) < len(self.run) or not observation.complete:
-                    open_values.add(node.name)
+                if observation.complete:
+                    rows[observation.rows] = False
+            if rows.any():
+                reached[node.name] = rows
+        return result
+
+    def frontier(self, changed: Iterable[str]) -> list[str]:
+        """The first captured nodes at or after the `changed` ones."""
+        changed, hidden, result = set(changed), set(), []
+        for node in self.graph:
+            if node.name in changed or not hidden.isdisjoint(node.inputs):
+                if node.name in self.observed:
+                    result.append(node.name)
+                else:
+                    hidden.add(node.name)
         return result
 
     def judge(self, names: Iterable[str], done: Callable[[str], None] = lambda name: None) -> dict[str, Comparison]:

@@ -1,10 +1,11 @@
 """Runs a graph, or many variants of it at once, on pinned values."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from layerdiff.graph.attention import Cache
 from layerdiff.graph.node import Context, Graph, Node
 from layerdiff.graph.operations import Linear
 from layerdiff.graph.plan import Changes, Pin, Step, make_plan
@@ -36,6 +37,13 @@ class Evaluator:
     ) -> Iterator[tuple[str, Array]]:
         """Yield `[lanes, rows, width]` for the `wanted` rows of nodes, in order, before their own rounding."""
         return self._sweep(wanted, rounding, (), columns)
+
+    def as_read(self, wanted: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+        """Yield `[rows, width]` as later nodes read it: pinned where there is a pin, computed elsewhere."""
+        readers = {f"{name} as read": replace(self.graph[name], operation=Cache(), inputs=(name,)) for name in wanted}
+        graph = Graph([*self.graph, *(replace(node, name=name) for name, node in readers.items())])
+        for name, values in replace(self, graph=graph).values(dict(zip(readers, wanted.values(), strict=True))):
+            yield readers[name].name, values[0]
 
     def variants(
         self, wanted: Mapping[str, Array], variants: Sequence[Changes], columns: int | None = None

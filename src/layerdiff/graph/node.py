@@ -107,6 +107,13 @@ class Graph:
         return {name: index for index, name in enumerate(self.nodes)}
 
     @cached_property
+    def by_role(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for node in self:
+            names.setdefault(node.role, []).append(node.name)
+        return names
+
+    @cached_property
     def layers(self) -> int:
         return len({node.layer for node in self} - {None})
 

@@ -37,10 +37,14 @@ class Rope(Operation):
             return slice(0, self.rotated // 2), slice(self.rotated // 2, self.rotated)
         return slice(0, self.rotated, 2), slice(1, self.rotated, 2)
 
-    def apply(self, context: Context, *inputs: Array) -> Array:
-        rounding = context.rounding
+    def angles(self, context: Context) -> Array:
+        """`[lanes, rows, 1, pairs]`, in float64."""
         positions = self.positions(context.run)[context.rows, None]
-        angles = rounding.at("angle", positions * rounding.frequencies(self.frequencies[None, None]))[:, :, None]
+        frequencies = context.rounding.frequencies(self.frequencies[None, None])
+        return context.rounding.at("angle", positions * frequencies)[:, :, None]
+
+    def apply(self, context: Context, *inputs: Array) -> Array:
+        rounding, angles = context.rounding, self.angles(context)
         cosine = rounding.at("table", np.cos(angles).astype(np.float32))
         sine = rounding.at("table", np.sin(angles).astype(np.float32))
         heads = inputs[0].reshape(*inputs[0].shape[:2], -1, self.head_size)

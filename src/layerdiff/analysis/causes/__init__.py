@@ -1,0 +1,1 @@
+"""Finds the faults that reproduce an engine's wrong numbers."""

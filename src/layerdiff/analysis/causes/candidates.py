@@ -1,0 +1,116 @@
+"""Lists the suspects for a region, and the narrower scopes that each could have."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from layerdiff.analysis.causes.suspect import (
+    DECODE,
+    FIRST_CALL,
+    LATER_CALLS,
+    LATER_CHUNKS,
+    PREFILL,
+    Rows,
+    Suspect,
+    from_position,
+)
+from layerdiff.faults.catalogue import list_faults
+from layerdiff.faults.definition import Family, Fault, Site, Variant
+from layerdiff.graph.node import Graph, Node, Operation
+from layerdiff.graph.run import Run
+
+_SHARED_CODE = (
+    {"q", "k", "v"},
+    {"q", "k"},
+    {"k", "v"},
+    {"q", "k", "v", "attn_out"},
+    {"ffn_gate", "ffn_up"},
+    {"ffn_gate", "ffn_up", "ffn_out"},
+    {"attn_out", "ffn_out"},
+    {"q", "k", "v", "attn_out", "ffn_gate", "ffn_up", "ffn_out"},
+    {"attn_norm", "ffn_norm"},
+    {"attn_norm", "ffn_norm", "final_norm"},
+    {"q_norm", "k_norm"},
+    {"k_cache", "scores"},
+    {"v_cache", "attn"},
+)
+"""Operations that engines run through the same code, so that they go wrong together."""
+
+
+def list_suspects(template: Site[Operation], nodes: Sequence[Node], current: Graph) -> list[Suspect]:
+    """Every variant of every fault: at each role, and at the roles that could share it."""
+    latest = {node.role: node for node in nodes}
+    suspects = []
+    for fault in list_faults():
+        by_form: dict[str, dict[str, Variant | Family]] = defaultdict(dict)
+        for role, node in latest.items():
+            if isinstance(node.operation.core, fault.on):
+                site = replace(template, node=node, operation=node.operation.core)
+                with np.errstate(all="ignore"):
+                    variants = list(fault.variants(site))
+                for variant in variants:
+                    form = repr(sorted(variant.params.items()))
+                    if isinstance(variant, Family):
+                        by_form[f"{variant.name} {form}"][role] = variant
+                    elif variant.edit(current[node.name]):
+                        by_form[form + variant.detail * variant.solved][role] = variant
+        for variants_by_role in by_form.values():
+            suspects += _combinations(fault, variants_by_role)
+    return suspects
+
+
+def _combinations(fault: Fault, by_role: dict[str, Variant | Family]) -> Iterator[Suspect]:
+    groups: list[Collection[str]] = [by_role.keys(), *(each for each in _SHARED_CODE if each < by_role.keys())]
+    if fault.id == "scale.constant":  # the one fault that applies everywhere
+        groups = [each for each in ({"attn_out", "ffn_out"}, {"attn_norm", "ffn_norm"}) if each <= by_role.keys()]
+    groups += [{role} for role in by_role if len(by_role) > 1 or not groups]
+    for index, roles in enumerate(groups):
+        chosen = {role: variant for role, variant in by_role.items() if role in roles}
+        first = next(iter(chosen.values()))
+        # Faults are mostly in shared code, so of many operations that could have one, a single one is less likely.
+        rare = all(each.rare for each in chosen.values()) if index == 0 else any(each.rare for each in chosen.values())
+        if isinstance(first, Family):
+            families = {role: each for role, each in chosen.items() if isinstance(each, Family)}
+            yield Suspect(fault, {}, first.params, rare=rare, families=families).at(first.grid[0])
+        else:
+            edits = {role: each.edit for role, each in chosen.items() if isinstance(each, Variant)}
+            yield Suspect(fault, edits, first.params, first.detail, rare, first.solved)
+
+
+def row_scopes(run: Run, onsets: Sequence[int]) -> list[Rows]:
+    """The distinct sets of rows in which a fault may hold, the most natural first."""
+    scopes, seen = [], {bytes(len(run)), b"\1" * len(run)}
+    for rows in (DECODE, PREFILL, LATER_CALLS, FIRST_CALL, LATER_CHUNKS, *map(from_position, onsets)):
+        if (pattern := rows.select(run).tobytes()) not in seen:
+            seen.add(pattern)
+            scopes.append(rows)
+    return scopes
+
+
+def head_scopes(suspect: Suspect, graph: Graph) -> list[Suspect]:
+    counts = {graph[graph.by_role[role][0]].heads for role in suspect.edits}
+    if len(counts) > 1 or suspect.heads or (count := counts.pop()) < 2:
+        return []
+    choices = [(head,) for head in range(count)]
+    for first in {1, count // 2, graph["layers.0.k"].heads} - {count, count - 1}:
+        choices.append(tuple(range(first, count)))
+    return [replace(suspect, heads=heads) for heads in choices]
+
+
+def layer_scopes(suspect: Suspect, layers: Sequence[int]) -> list[Suspect]:
+    if len(layers) < 2 or suspect.layers is not None:
+        return []
+    half = len(layers) // 2
+    choices = [[layer] for layer in layers] + [
+        layers[1:],
+        layers[:-1],
+        layers[::2],
+        layers[1::2],
+        layers[:half],
+        layers[half:],
+    ]
+    return [
+        replace(suspect, layers=each) for each in dict.fromkeys(frozenset[int | None](choice) for choice in choices)
+    ]

@@ -1,0 +1,219 @@
+"""Searches one failing region for the faults that reproduce it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from layerdiff.analysis.causes.candidates import head_scopes, layer_scopes, row_scopes
+from layerdiff.analysis.causes.case import Case
+from layerdiff.analysis.causes.ranking import Score, rank, tidy
+from layerdiff.analysis.causes.suspect import Rows, State, Suspect
+from layerdiff.analysis.causes.trial import Trial, loss, row_squares
+from layerdiff.faults.wording import counted
+
+_MOST_FAULTS = 4
+_FINALISTS = 8
+_GAIN = 0.25  # the least drop in loss that is worth building on
+_BEYOND_CHANCE = 1000.0  # a wrong cause does not lower the mean square by this factor
+
+
+@dataclass
+class Search:
+    """Screens on a few rows, settles scope and numbers on many, and adds faults one at a time."""
+
+    case: Case
+    best: State = ()
+    """The state with the least error so far."""
+    best_loss: float = np.inf
+    effects: dict[str, float] = field(default_factory=dict)
+    """For each fault that was tried, the largest effect of any variant, in units of noise."""
+    _finalists: dict[State, list[Score]] = field(default_factory=dict)
+    _thorough: set[State] = field(default_factory=set)
+    _suspects: dict[State, list[Suspect]] = field(default_factory=dict)
+    _screens: dict[int, Trial] = field(default_factory=dict)
+
+    def run(self, hints: Sequence[Suspect]) -> State | None:
+        """Faults that together reproduce the error. `hints` are those found elsewhere."""
+        case = self.case
+        self.best_loss = self._loss(())
+        if hinted := self._from_hints(hints):
+            if case.reproduces(hinted):
+                return hinted
+            if found := self._descend(hinted, rare=False, width=1):
+                return found
+        found = self._descend((), rare=False, width=1)
+        if not found and case.deep:
+            found = self._layer_by_layer()
+        return found or self._descend((), rare=True, width=1 if case.deep else 3)
+
+    def rivals(self, others: State, suspect: Suspect) -> list[Suspect]:
+        """Every suspect that could stand in the place of `suspect`, beside the `others`."""
+        before, after = row_squares(self.case.wide.errors([others, (*others, suspect)])).mean(axis=1)
+        doubt = after > before / _BEYOND_CHANCE and not self.case.deep
+        if others not in self._finalists or (doubt and others not in self._thorough):
+            self._choose(others, rare=doubt)
+        return [score.suspect for score in self._finalists[others]]
+
+    def _loss(self, state: State) -> float:
+        return loss(self.case.wide.errors([state])[0])
+
+    def _note(self, state: State, value: float) -> None:
+        if value < self.best_loss - _GAIN * max(len(state) - len(self.best), 0):
+            self.best, self.best_loss = state, value
+
+    def _from_hints(self, hints: Sequence[Suspect]) -> State:
+        """The faults found elsewhere that help here too, tried on every operation that can have them."""
+        if not hints:
+            return ()
+        pool = []
+        for hint in hints:
+            pool.append(replace(hint, layers=None))
+            for suspect in self._all(()):
+                same = (
+                    suspect.at(hint.value)
+                    if hint.family and suspect.family and suspect.family.name == hint.family.name
+                    else suspect
+                )
+                if same.key == hint.key and not same.solved:
+                    pool.append(replace(same, rows=hint.rows, heads=hint.heads, detail=hint.detail))
+        state: State = ()
+        current = self.best_loss
+        while pool and (best := rank(self.case.wide, state, pool, fitted=True)[0]).loss < current - _GAIN:
+            state, current = (*state, best.suspect), best.loss
+            pool = [each for each in pool if each.key != best.suspect.key]
+        self._note(state, current)
+        return state
+
+    def _descend(self, state: State, *, rare: bool, width: int) -> State | None:
+        current, tried = self._loss(state), set()
+        finalists = self._choose(state, rare)
+        for score in finalists:
+            if len(tried) == width or score.loss > current - (_GAIN if state else 0.02):
+                break
+            if score.suspect.fault.id in tried:
+                continue
+            tried.add(score.suspect.fault.id)
+            grown = self._refit((*state, score.suspect))
+            self._note(grown, self._loss(grown))
+            if self.case.reproduces(grown):
+                return grown
+            promising = score.loss < current - _GAIN * (1 + len(state) + 2 * self.case.deep)
+            if promising and len(grown) < _MOST_FAULTS and (found := self._descend(grown, rare=rare, width=1)):
+                return found
+        return None
+
+    def _refit(self, state: State) -> State:
+        """A number that was fitted while another fault was at large is off."""
+        for index in list(range(len(state))) * 2 if len(state) > 1 else ():
+            others = state[:index] + state[index + 1 :]
+            state = (*state[:index], tidy(self.case.wide, others, state[index]), *state[index + 1 :])
+        return state
+
+    def _all(self, state: State) -> list[Suspect]:
+        if state not in self._suspects:
+            self._suspects[state] = self.case.suspects(state)
+        return self._suspects[state]
+
+    def _screen(self, start: int) -> Trial:
+        if start not in self._screens:
+            self._screens[start] = self.case.screen(start)
+        return self._screens[start]
+
+    def _choose(self, state: State, rare: bool) -> list[Score]:
+        """The finalists on top of `state`, best first."""
+        if state in self._finalists and (not rare or state in self._thorough):
+            return self._finalists[state]
+        case, known = self.case, self._finalists.get(state, [])
+        pool = [
+            each
+            for each in self._all(state)
+            if (each.rare and rare) or (not each.rare and state not in self._finalists)
+        ]
+        finalists = list(known)
+        for start in case.starts if rare or not case.deep else case.starts[:1]:
+            scores = rank(self._screen(start), state, pool)
+            if not state:
+                for score in scores:
+                    fault_id = score.suspect.fault.id
+                    effect = np.inf if score.suspect.family and case.bad_rows[-1] > 0 else score.effect
+                    self.effects[fault_id] = max(self.effects.get(fault_id, 0), effect)
+            finalists += self._settle(state, scores, self._screen(start))
+            if min((score.square for score in finalists), default=np.inf) < 2:
+                break
+        self._finalists[state] = sorted(finalists, key=lambda score: round(score.loss, 3))
+        if rare:
+            self._thorough.add(state)
+        return self._finalists[state]
+
+    def _settle(self, state: State, scores: list[Score], screen: Trial) -> list[Score]:
+        """Give the best screened suspects their scope and their numbers."""
+        case, base = self.case, loss(screen.errors([state])[0])
+        if not scores or scores[0].square > 2:
+            aligned = [each for each in sorted(scores, key=lambda score: -score.alignment)[:4] if each.alignment > 0.1]
+            layers = case.layers if case.deep else []
+            narrowed = [
+                narrow
+                for each in aligned
+                for narrow in (*head_scopes(each.suspect, case.model), *layer_scopes(each.suspect, layers))
+            ]
+            scores = sorted(scores + rank(screen, state, narrowed), key=lambda score: round(score.loss, 3))
+        scores = [score for score in scores if score.loss < base - 0.02]
+        if not scores:
+            return []
+        # Those far behind the best cannot tie with it; in a cheap region they may still be half of a pair.
+        margin = max(0.3, (base - scores[0].loss) * (0.3 if case.deep else 0.7))
+        close = [score for score in scores if score.loss < scores[0].loss + margin]
+        level = sum(score.loss < scores[0].loss + 0.05 for score in close)
+        leaders = [score.suspect for score in close[: max(_FINALISTS // (1 + case.deep), min(level, 24))]]
+        plain = rank(case.wide, state, leaders, fitted=True)
+        scoped = rank(case.wide, state, list(self._scopes(plain, screen)), fitted=True)
+        result = []
+        for score in plain:
+            own = [each for each in scoped if each.suspect.edits is score.suspect.edits]
+            for each in sorted(own, key=lambda each: (each.suspect.tailored, each.suspect.restrictions)):
+                if each.loss < score.loss - 0.03:
+                    score = each
+            result.append(score)
+        least = min(score.loss for score in result)
+        tidied = [
+            tidy(case.wide, state, each.suspect) if each.loss < least + max(1, least) else each.suspect
+            for each in result
+        ]
+        return rank(case.wide, state, tidied, fitted=True) if any(each.family for each in tidied) else result
+
+    def _scopes(self, scores: list[Score], screen: Trial) -> Iterator[Suspect]:
+        """Narrower scopes for suspects that mend some rows or heads and leave or make error in others."""
+        case = self.case
+        rows: list[Rows | None] = [None]
+        for scope in row_scopes(case.replay.run, case.onsets):
+            selected = scope.select(case.replay.run)
+            if selected[case.bad_rows[0]] and (len(case.focus) > 1 or selected[case.bad_rows].all()):
+                rows.append(scope)
+        if len(case.focus) == 1 and len(case.bad_rows) < len(case.failure.bad_rows) - 1:
+            listed = case.bad_rows
+            rows.append(
+                Rows(f"only at {counted('position', listed)}", lambda run: np.isin(run.positions, listed), True)
+            )
+        for score in scores:
+            if score.square > 1:
+                for scope in rows:
+                    for heads in {score.suspect.heads, case.bad_heads or score.suspect.heads}:
+                        if scope or heads != score.suspect.heads:
+                            yield replace(score.suspect, rows=scope, heads=heads)
+
+    def _layer_by_layer(self) -> State | None:
+        """In a deep region, a fault of one layer can look nothing like the same fault in all."""
+        case = self.case
+        screen = case.screen(case.starts[0], count=3)
+        pool = [each for each in self._all(()) if not each.rare and any(role not in case.model for role in each.edits)]
+        base = loss(screen.errors([()])[0])
+        # Engines treat the first and the last layer specially, and late layers cost least to try.
+        for layer in dict.fromkeys([case.layers[0], *case.layers[::-1]]):
+            scores = rank(screen, (), [replace(each, layers=frozenset({layer})) for each in pool])
+            if scores[0].loss < base - max(_GAIN, base / 4):
+                finalists = self._settle((), scores, screen)
+                self._finalists[()] = sorted(self._finalists[()] + finalists, key=lambda score: round(score.loss, 3))
+                if finalists and (found := self._descend((), rare=False, width=1)):
+                    return found
+        return None

@@ -1,0 +1,105 @@
+"""A fault, made definite: its form, the operations that it changes, and where it holds."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from layerdiff.faults.definition import Edit, Family, Fault
+from layerdiff.faults.edits import scoped
+from layerdiff.graph.node import Graph, Node
+from layerdiff.graph.run import Run
+from layerdiff.numerics.formats import Array
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of the tokens of any run."""
+
+    text: str
+    select: Callable[[Run], Array] = field(compare=False)
+    listed: bool = False
+    """No rule picks them; they were read off the trace."""
+
+
+DECODE = Rows("only in decode", lambda run: run.decoding)
+PREFILL = Rows("only in prefill", lambda run: ~run.decoding)
+LATER_CALLS = Rows("only after the first call", lambda run: run.calls > 0)
+FIRST_CALL = Rows("only in the first call", lambda run: run.calls == 0)
+LATER_CHUNKS = Rows("only in later prefill chunks", lambda run: (run.calls > 0) & ~run.decoding)
+
+
+def from_position(start: int) -> Rows:
+    return Rows(f"only from position {start} on", lambda run: run.positions >= start)
+
+
+@dataclass(frozen=True, eq=False)
+class Suspect:
+    fault: Fault
+    edits: Mapping[str, Edit]
+    """By role."""
+    params: Mapping[str, Any] = field(default_factory=dict)
+    detail: str = ""
+    rare: bool = False
+    solved: bool = False
+    families: Mapping[str, Family] = field(default_factory=dict)
+    """By role, if it has a fitted number."""
+    layers: frozenset[int | None] | None = None
+    rows: Rows | None = None
+    heads: tuple[int, ...] | None = None
+    value_range: tuple[float, float] | None = None
+
+    @property
+    def family(self) -> Family | None:
+        return next(iter(self.families.values()), None)
+
+    @property
+    def value(self) -> float:
+        assert self.family
+        return float(self.params[self.family.name])
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Equal for the same fault in other operations and layers."""
+        return self.fault.id, repr(sorted(self.params.items()))
+
+    @property
+    def restrictions(self) -> int:
+        return (self.layers is not None) + (self.heads is not None) + (self.rows is not None)
+
+    @property
+    def tailored(self) -> bool:
+        """Whether a part of it is a table read off the trace."""
+        return self.solved or bool(self.rows and self.rows.listed)
+
+    def at(self, value: float) -> "Suspect":
+        """This member of its family."""
+        assert self.family
+        edits = {role: family.edit(value) for role, family in self.families.items()}
+        return replace(self, edits=edits, params={**self.params, self.family.name: value})
+
+    def apply(self, node: Node) -> Node | None:
+        edit = self.edits.get(node.role)
+        if edit is None or (self.layers is not None and node.layer not in self.layers):
+            return None
+        faulty = edit(node)
+        if faulty is None or (self.rows is None and self.heads is None):
+            return faulty
+        if self.heads and max(self.heads) >= node.heads:
+            return None
+        heads = self.heads and tuple(head in self.heads for head in range(node.heads))
+        return scoped(node, faulty, self.rows and self.rows.select, heads or None)
+
+
+State = tuple[Suspect, ...]
+"""Faults that hold together."""
+
+
+def changes_of(state: Iterable[Suspect], graph: Graph, names: Collection[str]) -> dict[str, Node]:
+    """The nodes among `names` that the suspects change."""
+    changes: dict[str, Node] = {}
+    for suspect in state:
+        for role in suspect.edits:
+            for name in graph.by_role.get(role, ()):
+                if name in names and (node := suspect.apply(changes.get(name, graph[name]))):
+                    changes[name] = node
+    return changes

@@ -1,0 +1,153 @@
+"""Decides whether a cause stands alone, is the same maths as others, or ties with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from layerdiff.analysis.causes.case import Case, spread_out
+from layerdiff.analysis.causes.search import Search
+from layerdiff.analysis.causes.suspect import State, Suspect
+from layerdiff.analysis.causes.trial import Trial, row_squares
+from layerdiff.faults.definition import KINDS
+from layerdiff.numerics.formats import Array
+
+_SPECIFIC = (
+    "bias",
+    "norm",
+    "mask",
+    "position",
+    "cache",
+    "rope_pairing",
+    "rope_frequency",
+    "head_mapping",
+    "activation",
+    "dequantization",
+)
+_SAME_MATHS = 0.03  # distance between two effects, over their size; fitted numbers are not exact
+_MOST_KINDS = 3
+
+
+@dataclass
+class Explanation:
+    """One fault of a region."""
+
+    suspect: Suspect
+    tied: list[Suspect] = field(default_factory=list)
+    same_maths: list[Suspect] = field(default_factory=list)
+    settle_at: str | None = None
+    """The uncaptured node at which the tied causes differ most."""
+
+    @property
+    def vague(self) -> bool:
+        return len({each.fault.kind for each in (self.suspect, *self.tied)}) > _MOST_KINDS
+
+
+def explain(search: Search, state: State, witnesses: Sequence[str], hinted: bool) -> list[Explanation]:
+    """Drop the faults that are not needed, and weigh each of the rest against its rivals."""
+    case = search.case
+    for suspect in state if len(state) > 1 else ():
+        rest = tuple(each for each in state if each is not suspect)
+        if rest and not case.measure(rest).fails:
+            state = rest
+    if hinted:  # a fault that is known to be in the engine beats any new one
+        return [Explanation(suspect) for suspect in state]
+    explanations: list[Explanation] = []
+    for index, suspect in enumerate(state):
+        others = (*(each.suspect for each in explanations), *state[index + 1 :])
+        rivals = [suspect, *(each for each in search.rivals(others, suspect) if each is not suspect)]
+        explanations.append(_weigh(case, others, rivals, witnesses))
+    return explanations
+
+
+def _fit_alike(squares: Array, size: int) -> Array:
+    """Which mean squares the trace cannot tell from the least."""
+    alike: Array = squares <= squares.min() * (1.2 + 6 / np.sqrt(size)) + 0.01
+    return alike
+
+
+def _weigh(case: Case, others: State, rivals: list[Suspect], witnesses: Sequence[str]) -> Explanation:
+    trial = Trial(
+        case.replay,
+        case.target,
+        case.wide.rows,
+        case.focus,
+        case.deadline,
+        case.columns,
+        noise_under=(*others, rivals[0]),
+    )
+    wrong = np.isin(trial.rows, case.bad_rows)
+    squares = row_squares(trial.errors([(*others, each) for each in rivals]))
+    alike = _fit_alike(squares[:, wrong].mean(axis=1), trial.observed[wrong].size) & _fit_alike(
+        squares.mean(axis=1), trial.observed.size
+    )
+    fitting = [each for each, fits in zip(rivals, alike, strict=True) if fits] or rivals[:1]
+    fitting = [each for each in fitting if not each.tailored] or fitting
+    for name in witnesses if len({each.key for each in fitting}) > 1 else ():
+        fitting = _cross_examine(case, others, fitting, name)
+    fitting = [each for each in fitting if each is rivals[0] or not case.breaks((*others, each))] or rivals[:1]
+    fitting.sort(key=lambda each: (each.restrictions, each.rare, KINDS.index(each.fault.kind), bool(each.family)))
+
+    states = [others, *((*others, each) for each in fitting)]
+    here = trial.outputs([trial.changes(state) for state in states])
+    kinds = {each.fault.kind for each in fitting}
+    elsewhere = trial.on_other_calls(states) if len(kinds) > 1 and len(case.replay.run) > 3 else None
+
+    def same(first: int, second: int) -> bool:
+        if fitting[first].fault.kind == fitting[second].fault.kind:
+            return _coincide(trial, here, first + 1, second + 1)
+        # Equal numbers on this trace alone may be an accident of how the tokens were divided into calls.
+        return elsewhere is not None and all(
+            _coincide(trial, each, first + 1, second + 1) for each in (here, elsewhere)
+        )
+
+    standing: list[int] = []
+    merged: list[Suspect] = []
+    for index in sorted(range(len(fitting)), key=lambda index: fitting[index].fault.kind not in _SPECIFIC):
+        suspect = fitting[index]
+        if any(fitting[kept].fault is suspect.fault for kept in standing):
+            continue
+        if any(same(kept, index) and _absorbs(fitting[kept], suspect) for kept in standing):
+            merged.append(suspect)
+        else:
+            standing.append(index)
+    first, *tied = (fitting[index] for index in sorted(standing))
+    return Explanation(first, tied, merged, _telling_node(trial, others, [first, *tied]) if tied else None)
+
+
+def _absorbs(kept: Suspect, other: Suspect) -> bool:
+    """Whether two faults that give the same result are one cause, or two that one more tensor would tell apart."""
+    kinds = kept.fault.kind, other.fault.kind
+    if kinds[0] == kinds[1] or not kept.edits.keys().isdisjoint(other.edits):
+        return True
+    return kinds[0] in _SPECIFIC and kinds[1] not in _SPECIFIC
+
+
+def _coincide(trial: Trial, outputs: Array, first: int, second: int) -> bool:
+    """Whether two of `outputs`, whose first is without the fault, are the same."""
+    difference, effect = (trial.distance(outputs[first], outputs[other]) for other in (second, 0))
+    return difference <= _SAME_MATHS**2 * effect
+
+
+def _cross_examine(case: Case, others: State, fitting: list[Suspect], witness: str) -> list[Suspect]:
+    """The same node of another layer, if it has the same fault, can break a tie."""
+    replay = case.replay
+    rows = spread_out(replay.observed[witness].rows, 48)
+    trial = Trial(replay, witness, rows, replay.region(witness), case.deadline, noise_under=(*others, fitting[0]))
+    squares = row_squares(trial.errors([(*others, each) for each in fitting])).mean(axis=1)
+    if squares.min() > 2:
+        return fitting
+    return [each for each, fits in zip(fitting, _fit_alike(squares, trial.observed.size), strict=True) if fits]
+
+
+def _telling_node(trial: Trial, others: State, suspects: list[Suspect]) -> str | None:
+    graph = trial.replay.graph
+    hidden = [name for name in graph.nodes if name in trial.focus and name not in trial.replay.observed][:64]
+    variants = [trial.changes((*others, each)) for each in suspects]
+    gaps = {}
+    for name, values in trial.evaluator.variants(dict.fromkeys(hidden, trial.rows[-4:]), variants):
+        distances = np.linalg.norm((values[1:] - values[0]).reshape(len(values) - 1, -1), axis=1)
+        # Scores, probabilities and caches are awkward to get out of fused kernels.
+        ease = 1.0 if graph[name].width and not graph[name].operation.copies else 0.2
+        gaps[name] = ease * float(np.nan_to_num(distances / (np.linalg.norm(values[0]) + distances + 1e-30)).mean())
+    return max(gaps, key=lambda name: round(gaps[name], 2)) if max(gaps.values(), default=0) > 0.01 else None

@@ -1,0 +1,174 @@
+"""Scores many hypotheses at once on some rows of one captured node."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from layerdiff.analysis.causes.suspect import State, changes_of
+from layerdiff.analysis.judge import whitened
+from layerdiff.analysis.replay import Replay
+from layerdiff.graph.attention import Cache
+from layerdiff.graph.evaluate import Evaluator
+from layerdiff.graph.plan import Changes, Pin
+from layerdiff.numerics.formats import Array
+from layerdiff.numerics.rounding import Rounding
+
+_SAMPLES = 4
+_LANE_BUDGET = 1 << 23  # values of one node, over all hypotheses
+_MOST_LOGITS = 2048
+
+
+class OutOfTime(Exception):
+    """The time budget for naming causes is spent."""
+
+
+@dataclass(frozen=True)
+class Deadline:
+    seconds: float
+    start: float
+
+    @classmethod
+    def after(cls, seconds: float) -> "Deadline":
+        return cls(seconds, time.monotonic())
+
+    @property
+    def spent(self) -> float:
+        return (time.monotonic() - self.start) / self.seconds if self.seconds else 1.0
+
+    def check(self) -> None:
+        if self.spent >= 1:
+            raise OutOfTime
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A pin that holds values worked out once."""
+
+    rows: Array
+    values: Array
+    complete: bool = True
+
+    def pinned(self, rows: Array, keys: int, rounding: Rounding) -> tuple[Array, None]:
+        return self.values[None, np.searchsorted(self.rows, rows)], None
+
+
+def column_limit(replay: Replay, target: str, bad_channels: Array) -> int | None:
+    """A part of the vocabulary is enough, where the error shows in that part."""
+    wide = replay.observed[target].columns > _MOST_LOGITS and target == "logits"
+    return _MOST_LOGITS if wide and bad_channels[:_MOST_LOGITS].mean() >= bad_channels.mean() / 2 else None
+
+
+def settled_values(replay: Replay, names: Collection[str], rows: Array) -> dict[str, Pin]:
+    """Pins for what later nodes read from `names`: captured where there is a capture, computed elsewhere."""
+    wanted = {}
+    for name in names:
+        observation = replay.observed.get(name)
+        if not (observation and observation.complete and np.isin(rows, observation.rows).all()):
+            wanted[name] = rows
+    return {name: Fixed(rows, values) for name, values in replay.evaluator.as_read(wanted)}
+
+
+class Trial:
+    """Only the nodes in `focus` are edited. With `start`, earlier rows are taken to be right.
+
+    The unit of error is the noise of an engine that has the faults `noise_under`.
+    """
+
+    def __init__(
+        self,
+        replay: Replay,
+        target: str,
+        rows: Array,
+        focus: Collection[str],
+        deadline: Deadline,
+        columns: int | None = None,
+        start: int = 0,
+        noise_under: State = (),
+    ) -> None:
+        self.replay, self.target, self.rows, self.focus = replay, target, rows, set(focus)
+        self.deadline, self.columns, self.start = deadline, columns, start
+        observation = replay.observed[target]
+        self.observed = observation.select(rows)[:, :columns]
+        self.judged = observation.judged(rows)
+        ((_, self.yardstick),) = replay.edited(self.changes(noise_under)).yardsticks({target: rows}, _SAMPLES, columns)
+        graph, pins = replay.graph, dict[str, Pin](replay.observed)
+        outside = {source for name in focus for source in graph[name].inputs if graph[source].width} - self.focus
+        pins |= settled_values(replay, outside, replay.run.positions[: replay.run.call_stop[rows[-1]]])
+        if start:
+            caches = [name for name in focus if isinstance(graph[name].operation.core, Cache) and name != target]
+            pins |= settled_values(replay, [name for name in caches if name not in pins], np.arange(start))
+        self.evaluator = Evaluator(graph, replay.store, replay.run, pins)
+
+    def changes(self, state: State) -> Changes:
+        return changes_of(state, self.replay.graph, self.focus)
+
+    def outputs(self, variants: Sequence[Changes], evaluator: Evaluator | None = None) -> Array:
+        """`[variants, rows, columns]`"""
+        self.deadline.check()
+        ((_, values),) = (evaluator or self.evaluator).variants({self.target: self.rows}, variants, self.columns)
+        return values[..., : self.observed.shape[1]]
+
+    def errors(self, states: Sequence[State]) -> Array:
+        """`[states, rows, columns]`, in units of noise."""
+        return np.concatenate([self.whiten(self.outputs(batch)) for batch in self._batches(states)])
+
+    def each_error(self, states: Sequence[State]) -> Iterator[tuple[int, Array]]:
+        """Each state's index and error, in any order, holding few at a time."""
+        variants = [self.changes(state) for state in states]
+        # One hypothesis that looks ahead makes its whole batch compute up to the end of the call.
+        ahead = [any(node.operation.looks_ahead for node in changes.values()) for changes in variants]
+        for group in (False, True):
+            indices = [index for index, each in enumerate(ahead) if each == group]
+            size = self._batch_size(group)
+            for first in range(0, len(indices), size):
+                batch = indices[first : first + size]
+                yield from zip(batch, self.whiten(self.outputs([variants[index] for index in batch])), strict=True)
+
+    def whiten(self, outputs: Array) -> Array:
+        errors = whitened(self.observed, outputs, self.yardstick.spread)
+        return errors if self.judged is None else errors * self.judged
+
+    def distance(self, first: Array, second: Array) -> float:
+        """The mean square between two outputs, in units of noise."""
+        errors = whitened(first, second, self.yardstick.spread)
+        return float(row_squares(errors if self.judged is None else errors * self.judged).mean())
+
+    def on_other_calls(self, states: Sequence[State]) -> Array:
+        """The outputs `[states, rows, columns]` had the same tokens come in other calls."""
+        run = self.replay.run
+        calls = np.searchsorted(
+            np.unique([len(run) // 4, len(run) // 2, len(run) - 3, len(run) - 2]).clip(1), run.positions, "right"
+        )
+        other = replace(run, calls=np.unique(calls, return_inverse=True)[1])
+        return self.outputs([self.changes(state) for state in states], replace(self.replay.evaluator, run=other))
+
+    def _batches(self, states: Sequence[State]) -> Iterator[list[Changes]]:
+        size = self._batch_size(False)
+        for first in range(0, len(states), size):
+            yield [self.changes(state) for state in states[first : first + size]]
+
+    def _batch_size(self, ahead: bool) -> int:
+        run, nodes = self.replay.run, [self.replay.graph[name] for name in self.focus]
+        rows = len(self.rows)
+        if ahead or any(node.operation.spanning for node in nodes):
+            rows = max(rows, int(run.call_stop[self.rows[-1]] if ahead else self.rows[-1] + 1) - self.start)
+        widest = max(
+            min(node.width, self.columns or node.width)
+            if node.role == "logits"
+            else node.width or node.heads * len(run)
+            for node in nodes
+        )
+        return max(_LANE_BUDGET // (rows * widest), 2)
+
+
+def row_squares(errors: Array) -> Array:
+    """The mean square of each row of errors."""
+    squares: Array = np.einsum("...j,...j->...", errors, errors) / errors.shape[-1]
+    return squares
+
+
+def loss(errors: Array) -> float:
+    """Logarithmic in each row, so that mending some rows counts while another fault still spoils the rest."""
+    return float(np.log1p(row_squares(errors)).mean())

@@ -1,0 +1,69 @@
+"""Ways in which an engine's values differ from the graph's while its results stay right."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from layerdiff.analysis.causes.investigation import Solved
+from layerdiff.analysis.causes.suspect import changes_of
+from layerdiff.analysis.judge import Comparison
+from layerdiff.analysis.replay import Replay
+from layerdiff.faults.edits import chain, change, view
+from layerdiff.graph.evaluate import Evaluator
+from layerdiff.graph.node import Node
+from layerdiff.graph.rope import Rope, halves_to_adjacent
+from layerdiff.numerics.formats import Array
+
+_QUERY_ROLES = ("q", "q_norm", "q_rope")
+_KEY_ROLES = ("k", "k_norm", "k_rope", "k_cache")
+OTHER_LAYOUT = (
+    "Q and K are both laid out for the other RoPE pairing than in the model file, which gives the same scores."
+)
+
+
+def other_rope_layout(replay: Replay, results: Mapping[str, Comparison]) -> dict[str, Node]:
+    """The changes that reorder Q and K alike, if the captured values are in that order."""
+    graph = replay.graph
+    firsts = [
+        next((name for name in results if graph[name].role in roles), None) for roles in (_QUERY_ROLES, _KEY_ROLES)
+    ]
+    names = [name for name in firsts if name]
+    rope = graph["layers.0.q_rope"].operation if "layers.0.q_rope" in graph else None
+    if not isinstance(rope, Rope) or not names or not all(results[name].fails for name in names):
+        return {}
+
+    def reorder(values: Array) -> Array:
+        order = halves_to_adjacent(len(values), rope.head_size)
+        reordered: Array = values[order if rope.pairing == "halves" else np.argsort(order)]
+        return reordered
+
+    edits = dict.fromkeys(("q", "k", "q_norm", "k_norm"), chain(view("weight", reorder), view("bias", reorder)))
+    edits |= dict.fromkeys(("q_rope", "k_rope"), change(pairing="adjacent" if rope.pairing == "halves" else "halves"))
+    changes = {node.name: edits[node.role](node) or node for node in graph if node.role in edits}
+    wanted = {name: replay.observed[name].rows[:1] for name in names}  # RoPE's faults are smallest on the first row
+    for name, values in replay.evaluator.variants(wanted, [{}, changes]):
+        observed = replay.observed[name].select(wanted[name])
+        plain, other = np.linalg.norm(values[:, 0, : observed.shape[1]] - observed[0], axis=1)
+        if not other < 0.6 * plain:
+            return {}
+    return changes
+
+
+def folded_scales(solved: list[Solved], model: Replay) -> list[Solved]:
+    """Constants on Q, K and the scores that cancel: the score scale was applied at another point."""
+    roles = {*_QUERY_ROLES, *_KEY_ROLES, "scores"}
+    scales = [
+        each for each in solved if each.suspect.fault.id == "scale.constant" and each.suspect.edits.keys() <= roles
+    ]
+    if len(scales) < 2:
+        return []
+    layers = [{model.graph[name].layer for name in each.changed} for each in scales]
+    if any(each != layers[0] for each in layers):
+        return []
+    target = f"layers.{min(layer or 0 for layer in layers[0])}.scores"
+    variants = [{}, changes_of([each.suspect for each in scales], model.graph, model.graph.nodes)]
+    evaluator = Evaluator(model.graph, model.store, model.run)
+    ((_, (plain, scaled)),) = evaluator.variants({target: model.run.positions[-1:]}, variants)
+    close = partial(np.isclose, rtol=max(4 * model.precision.working.spread, 1e-4), atol=0)
+    return scales if close(np.linalg.norm(scaled), np.linalg.norm(plain)) else []

@@ -1,0 +1,59 @@
+"""Says what a check did not cover."""
+
+from collections.abc import Collection
+
+from layerdiff.analysis.binding import Binding
+from layerdiff.analysis.replay import Replay
+from layerdiff.graph.attention import Softmax
+
+
+def describe_run(replay: Replay) -> str:
+    run = replay.run
+    decoded = int(run.decoding.sum())
+    tokens = f"{len(run)} token{'s' * (len(run) != 1)}"
+    return f"{tokens} ({len(run) - decoded} prefill, {decoded} decode)" if decoded else tokens
+
+
+def list_gaps(replay: Replay, binding: Binding, unjudged: Collection[str]) -> list[str]:
+    gaps = [_input_gap(replay)]
+    reasons: dict[str, list[str]] = {}
+    for name, reason in binding.left_out.items():
+        reasons.setdefault(reason, []).append(name)
+    gaps += [f"Left out, because {reason}: {_some(names)}." for reason, names in list(reasons.items())[:5]]
+    if len(reasons) > 5:
+        gaps.append(
+            f"Left out for other reasons: {_some([name for names in list(reasons.values())[5:] for name in names])}."
+        )
+    if unjudged:
+        gaps.append(f"Not judged, because their inputs are spoilt and not captured in full: {_some(list(unjudged))}.")
+    if replay.observed:
+        last = list(replay.observed)[-1]
+        if last != "logits":
+            gaps.append(f"Nothing after {last} was captured.")
+    if cut := [name for name, each in replay.observed.items() if each.columns < each.node.width]:
+        gaps.append(f"Only the first columns were captured of {_some(cut)}.")
+    if partial := [name for name, each in replay.observed.items() if len(each.rows) < len(replay.run)]:
+        gaps.append(f"Only some tokens were captured of {_some(partial)}.")
+    return gaps
+
+
+def _input_gap(replay: Replay) -> str:
+    run = replay.run
+    last = max((int(each.rows[-1]) for each in replay.observed.values()), default=len(run) - 1)
+    unseen = [f"faults past position {last}"]
+    if last == 0:
+        unseen.append("RoPE, positions, masks and the score scale (none matters at position 0)")
+    if not run.calls[: last + 1].any():
+        unseen.append("the KV cache and decode")
+    elif not run.decoding[: last + 1].any():
+        unseen.append("decode")
+    elif (run.decoding | (run.calls == 0))[: last + 1].all():
+        unseen.append("chunked prefill")
+    windows = [each.window for node in replay.graph if isinstance(each := node.operation.core, Softmax) and each.window]
+    if windows and max(windows) > last:
+        unseen.append(f"the sliding window of {max(windows)}")
+    return f"This input could not show: {', '.join(unseen)}, batching."
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,186 @@
+"""Finds harmless rounding that leaves no mark on the format of any captured value.
+
+A float32 engine with a 16-bit cache stores float32 everywhere, yet errs a thousand times more. The size of an error
+never proves such rounding. Its pattern does: rounding the same values in the same way gives a deviation that
+correlates with the error, and no fault does that by chance.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from layerdiff.analysis.causes.case import spread_out
+from layerdiff.analysis.causes.trial import Deadline, Trial, column_limit
+from layerdiff.analysis.formats_in_use import cache_points
+from layerdiff.analysis.judge import Comparison
+from layerdiff.analysis.replay import Replay
+from layerdiff.faults.definition import Edit
+from layerdiff.faults.edits import after, before, chain, change, reweigh, rounded
+from layerdiff.faults.varieties import TiledLinear
+from layerdiff.graph.attention import Cache
+from layerdiff.graph.node import Node, Operation
+from layerdiff.graph.operations import Add, Linear
+from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Q8_0, TF32, Array, BlockFormat, Format
+from layerdiff.numerics.precision import Point, Precision
+from layerdiff.weights.store import Store, Weight
+
+_LARGEST_ERROR = 0.2
+_MOST_NODES = 4
+_SIGNIFICANCE = 5.0  # standard errors
+
+
+@dataclass(frozen=True)
+class Allowance:
+    note: str
+    precision: Precision
+    imitations: list[Edit]
+    """The ways in which engines do this rounding."""
+
+
+def _on(kinds: type[Operation], edit: Edit) -> Edit:
+    return lambda node: edit(node) if isinstance(node.operation.core, kinds) else None
+
+
+def _truncated(values: Array) -> Array:
+    """TF32 as tensor cores make it from float32, by dropping bits."""
+    bits: Array = np.ascontiguousarray(values).view(np.uint32) & np.uint32(0xFFFFE000)
+    return bits.view(np.float32)
+
+
+def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[Allowance]:
+    """The harmless rounding that `precision` does not allow yet, the finest first."""
+
+    def cast(number_format: Format, truncate: bool = False) -> Edit:
+        def make(weight: Weight) -> Weight | None:
+            narrow = store.tensors[weight.name].type in ("bfloat16", "float16" if number_format.bits > 8 else "")
+            return None if narrow else weight.viewed(_truncated if truncate else number_format.round)
+
+        return _on(Linear, reweigh("weight", make))
+
+    def allowing(note: str, points: dict[Point, Format | BlockFormat], *imitations: Edit) -> Iterator[Allowance]:
+        if (looser := precision.allowing(points)) != precision:
+            yield Allowance(note, looser, list(imitations))
+
+    def by_role(edit: Edit, *roles: str) -> Edit:
+        return lambda node: edit(node) if node.role in roles else None
+
+    for each in (FLOAT16, BFLOAT16):
+        stored = _on(Cache, after(each.round))
+        imitations = stored, rounded(cache_points(each)), by_role(stored, "v_cache")
+        yield from allowing(f"The KV cache holds {each.name}", cache_points(each), *imitations)
+        if declared:
+            continue
+        inputs = _on(Linear, rounded({"operand": each}))
+        name = "TF32 or float16" if each == FLOAT16 else each.name
+        imitations = (
+            inputs,
+            chain(inputs, cast(each)),
+            chain(cast(each), rounded({"operand": each} | cache_points(each))),
+        )
+        truncating = [chain(_on(Linear, before(0, _truncated)), cast(TF32, truncate=True))] * (each == FLOAT16)
+        points: dict[Point, Format | BlockFormat] = {"operand": each, "weight": each, **cache_points(each)}
+        yield from allowing(f"Matrix products take their inputs in {name}", points, *imitations, *truncating)
+        if precision.working.bits > each.bits:
+            output = rounded({"output": each})
+            roles = "attn_norm", "q", "k", "v", "q_rope", "k_rope", "attn", "attn_out", "ffn_norm", "ffn_act", "ffn_out"
+
+            def all_but_sums(node: Node, output: Edit = output) -> Node | None:
+                return None if isinstance(node.operation.core, Add) else output(node)
+
+            styles = output, all_but_sums, by_role(output, *roles), rounded({"output": each, "intermediate": each})
+            imitated = [chain(cast(each), style) for style in styles]
+            yield Allowance(f"The engine works in {each.name}", replace(precision, working=each), imitated)
+    yield from allowing("The KV cache is quantised to 8 bits", {"cache": Q8_0}, _on(Cache, after(Q8_0.round)))
+    if not precision.quantised_operands and any(tensor.block > 1 for tensor in store.tensors.values()):
+        imitation = _on(Linear, rounded({"operand": Q8_0}))
+        yield Allowance("Activations are quantised to 8 bits", replace(precision, quantised_operands=True), [imitation])
+    working = precision.working
+    for tile in (256, 128, 64, 32, 16, 8) if working != FLOAT32 else ():
+        if precision.at("partial_sum") == FLOAT32 or tile < precision.tile:
+            looser = replace(precision.allowing({"partial_sum": working}), tile=tile)
+            tiled = (change(TiledLinear, tile=tile, sum_format=working, rounds_parts=parts) for parts in (False, True))
+            imitated = [chain(_on(Linear, chain(cast(working), each)), rounded({"output": working})) for each in tiled]
+            yield Allowance(f"Partial sums of products are kept in {working.name}", looser, imitated)
+
+
+@dataclass
+class HiddenRounding:
+    declared: bool
+    """The user gave the working type."""
+    notes: list[str] = field(default_factory=list)
+    _adopted: list[Edit] = field(default_factory=list)
+
+    def find(self, replay: Replay, failures: Mapping[str, Comparison]) -> Precision:
+        """The replay's precision, with one more allowance if the errors show its pattern."""
+        smallest: dict[str, str] = {}
+        for name in sorted(failures, key=lambda name: failures[name].error):
+            if failures[name].error < _LARGEST_ERROR:
+                smallest.setdefault(replay.graph[name].role, name)
+        for name in list(smallest.values())[:_MOST_NODES]:
+            if found := self._shown_at(replay, name, failures[name]):
+                allowance, imitation = found
+                self._adopted.append(imitation)
+                self.notes.append(f"{allowance.note}: the error at {name} has the pattern of that rounding.")
+                return allowance.precision
+        return replay.precision
+
+    def by_size(self, replay: Replay, failures: Mapping[str, Comparison]) -> str | None:
+        """Rounding that would make errors of just this size everywhere, though nothing shows that it is there."""
+        roles = {replay.graph[name].role for name in failures}
+        peers = [name for name in replay.observed if replay.graph[name].role in roles]
+        if len(failures) < 0.75 * len(peers) or not all(each.error < _LARGEST_ERROR for each in failures.values()):
+            return None
+        sample = spread_out(np.array(list(failures)), 4).tolist()
+        for allowance in allowances(replay.precision, replay.store, self.declared):
+            results = replace(replay, precision=allowance.precision).judge(sample).values()
+            # Rounding spares no token, where most faults grow with the position or skip the first.
+            if all(
+                each.ratio < 1.3 and not each.fails and each.row_ratios.min() > 0.2 * each.ratio for each in results
+            ):
+                return allowance.note if min(each.ratio for each in results) > 0.3 else None
+        return None
+
+    def _shown_at(self, replay: Replay, name: str, failure: Comparison) -> tuple[Allowance, Edit] | None:
+        region = replay.region(name)
+        rows = replay.observed[name].rows
+        rows = rows[:24] if len(region) > 40 else spread_out(rows, 32)
+        columns = column_limit(replay, name, failure.bad_channels)
+        trial = Trial(replay, name, rows, region, Deadline.after(np.inf), columns)
+        options = [
+            (allowance, imitation)
+            for allowance in allowances(replay.precision, replay.store, self.declared)
+            if _may_explain(allowance.precision, replay.precision, failure, len(region))
+            for imitation in allowance.imitations
+        ]
+        edits = [*self._adopted, *(imitation for _, imitation in options)]
+        variants = [{each: node for each in region if (node := edit(replay.graph[each]))} for edit in edits]
+        if not options or not any(variants[len(self._adopted) :]):
+            return None
+        errors = trial.whiten(trial.outputs([{}, *variants])).astype(np.float64)
+        error, effects = -errors[0], errors[1:] - errors[0]
+        for known in effects[: len(self._adopted)].copy():  # what is explained already is no evidence for more
+            unit = known / (np.linalg.norm(known) + 1e-300)
+            error -= np.vdot(error, unit) * unit
+            effects -= np.einsum("kij,ij->k", effects, unit)[:, None, None] * unit
+        strengths = [_resemblance(error, effect) for effect in effects[len(self._adopted) :]]
+        return options[int(np.argmax(strengths))] if max(strengths) > 0 else None
+
+
+def _may_explain(looser: Precision, current: Precision, failure: Comparison, region_size: int) -> bool:
+    """Imitating partial sums is slow, so it is tried only on errors of the size that they make."""
+    if looser.at("partial_sum") == current.at("partial_sum") and looser.tile == current.tile:
+        return True
+    return failure.ratio < 12 and (region_size < 40 or looser.tile >= 32)
+
+
+def _resemblance(error: Array, effect: Array) -> float:
+    """The mean correlation of the rows, where it is beyond chance and the sizes fit; else 0."""
+    if len(error) < 8:  # too few rows to tell their scatter, so parts of rows stand in
+        error, effect = (each[:, : each.shape[1] // 8 * 8].reshape(len(each) * 8, -1) for each in (error, effect))
+    sizes = np.linalg.norm(error, axis=1), np.linalg.norm(effect, axis=1)
+    if not error.size or not 0.2 < np.median(sizes[1] / (sizes[0] + 1e-300)) < 2.5:
+        return 0.0
+    correlations = np.einsum("ij,ij->i", error, effect) / (sizes[0] * sizes[1] + 1e-300)
+    scatter = max(float(correlations.std()), error.shape[1] ** -0.5) / np.sqrt(len(error))
+    return float(correlations.mean()) if correlations.mean() > _SIGNIFICANCE * scatter else 0.0

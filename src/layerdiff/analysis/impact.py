@@ -1,0 +1,37 @@
+"""How much a change to the graph alters what the model predicts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from layerdiff.analysis.causes.case import spread_out
+from layerdiff.finding import Impact
+from layerdiff.graph.evaluate import Evaluator
+from layerdiff.graph.plan import Changes
+from layerdiff.numerics.formats import Array
+
+_ROWS = 32
+_AT_ONCE = 5
+
+
+def measure_impacts(evaluator: Evaluator, variants: Sequence[Changes]) -> list[Impact]:
+    """For each set of changes alone, over positions spread through the run."""
+    rows = spread_out(evaluator.run.positions, _ROWS)
+    impacts = []
+    for first in range(0, len(variants), _AT_ONCE):
+        ((_, logits),) = evaluator.variants({"logits": rows}, [{}, *variants[first : first + _AT_ONCE]])
+        impacts += [_impact(logits[0], changed) for changed in logits[1:]]
+    return impacts
+
+
+def _impact(right: Array, changed: Array) -> Impact:
+    def log_probabilities(logits: Array) -> Array:
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True, dtype=np.float64))
+        return result
+
+    with np.errstate(all="ignore"):
+        expected = log_probabilities(right)
+        divergence = (np.exp(expected) * (expected - log_probabilities(changed))).sum(axis=-1).mean()
+    agreeing = (right.argmax(axis=-1) == changed.argmax(axis=-1)) & np.isfinite(changed).all(axis=-1)
+    return Impact(max(float(divergence), 0.0) if np.isfinite(divergence) else np.inf, float(agreeing.mean()))

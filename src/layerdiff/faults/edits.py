@@ -1,0 +1,253 @@
+"""The ways to change a node. Each function returns an edit, and edits can be stacked on one node."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from layerdiff.faults.definition import Edit
+from layerdiff.graph.node import Context, Graph, Node, Operation
+from layerdiff.graph.run import Run
+from layerdiff.numerics.formats import Array, BlockFormat, Format
+from layerdiff.numerics.precision import Point
+from layerdiff.numerics.rounding import Rounding
+from layerdiff.weights.store import Weight
+
+Compute = Callable[..., Array]
+"""Takes the inner operation, the context and the inputs."""
+
+
+@dataclass(frozen=True)
+class Wrapped(Operation):
+    """An operation with something done around it."""
+
+    inner: Operation
+    compute: Compute
+    spans: tuple[int, ...] | None = None
+    ahead: bool = False
+
+    def apply(self, context: Context, *inputs: Array) -> Array:
+        return self.compute(self.inner, context, *inputs)
+
+    @property
+    def spanning(self) -> tuple[int, ...]:
+        return self.inner.spanning if self.spans is None else self.spans
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.ahead or self.inner.looks_ahead
+
+    @property
+    def core(self) -> Operation:
+        return self.inner.core
+
+
+@dataclass(frozen=True)
+class Scoped(Operation):
+    """A faulty operation in some rows and heads, and the right one elsewhere. It takes the inputs of both."""
+
+    right: Operation
+    faulty: Operation
+    split: int
+    rows: Callable[[Run], Array] | None
+    heads: tuple[bool, ...] | None
+
+    def apply(self, context: Context, *inputs: Array) -> Array:
+        inside = self.rows(context.run)[context.rows, None] if self.rows else np.ones((1, 1), bool)
+        faulty = self.faulty.apply(context, *inputs[self.split :])
+        if self.heads:
+            inside = inside & np.repeat(self.heads, faulty.shape[-1] // len(self.heads))
+        return faulty if inside.all() else np.where(inside, faulty, self.right.apply(context, *inputs[: self.split]))
+
+    @property
+    def spanning(self) -> tuple[int, ...]:
+        return (*self.right.spanning, *(self.split + index for index in self.faulty.spanning))
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.right.looks_ahead or self.faulty.looks_ahead
+
+    @property
+    def core(self) -> Operation:
+        return self.right.core
+
+
+def scoped(right: Node, faulty: Node, rows: Callable[[Run], Array] | None, heads: tuple[bool, ...] | None) -> Node:
+    operation = Scoped(right.operation, faulty.operation, len(right.inputs), rows, heads)
+    return replace(right, operation=operation, inputs=right.inputs + faulty.inputs)
+
+
+def rebuild(make: Callable[[Any], Operation | None]) -> Edit:
+    """Replace the operation itself, inside whatever wraps it, by `make(operation)`."""
+
+    def descend(operation: Operation) -> Operation | None:
+        if isinstance(operation, Wrapped):
+            inner = descend(operation.inner)
+            return inner and replace(operation, inner=inner)
+        if isinstance(operation, Scoped):
+            right, faulty = descend(operation.right), descend(operation.faulty)
+            return right and faulty and replace(operation, right=right, faulty=faulty)
+        return make(operation)
+
+    def edit(node: Node) -> Node | None:
+        operation = descend(node.operation)
+        return operation and replace(node, operation=operation)
+
+    return edit
+
+
+def change(variety: type[Operation] | None = None, /, **values: Any) -> Edit:
+    """Set parameters of the operation. `variety` is a subclass of it that has more of them."""
+
+    def make(operation: Operation) -> Operation:
+        current = {each.name: getattr(operation, each.name) for each in fields(operation)}
+        return (variety or type(operation))(**current | values)
+
+    return rebuild(make)
+
+
+def reweigh(field: str, make: Callable[[Weight], Weight | None]) -> Edit:
+    """Replace one of the operation's weights by `make(weight)`."""
+
+    def changed(operation: Any) -> Operation | None:
+        weight = getattr(operation, field, None)
+        weight = weight and make(weight)
+        return weight and replace(operation, **{field: weight})
+
+    return rebuild(changed)
+
+
+def view(field: str, function: Callable[[Array], Array]) -> Edit:
+    """Apply `function` to the values of one of the operation's weights."""
+    return reweigh(field, lambda weight: weight.viewed(function))
+
+
+def around(compute: Compute) -> Edit:
+    """Compute the node as `compute(operation, context, *inputs)`."""
+    return lambda node: replace(node, operation=Wrapped(node.operation, compute))
+
+
+def after(function: Callable[[Array], Array]) -> Edit:
+    """Apply `function` to the result."""
+    return around(lambda inner, context, *inputs: function(inner.apply(context, *inputs)))
+
+
+def before(index: int, function: Callable[[Array], Array]) -> Edit:
+    """Apply `function` to one input."""
+
+    def compute(inner: Operation, context: Context, *inputs: Array) -> Array:
+        return inner.apply(context, *inputs[:index], function(inputs[index]), *inputs[index + 1 :])
+
+    return around(compute)
+
+
+def across_rows(function: Callable[[Array, Run], Array]) -> Edit:
+    """Apply `function` to the result for all rows up to the end of a call, `[lanes, tokens, width]`."""
+
+    def compute(inner: Operation, context: Context, *inputs: Array) -> Array:
+        whole = inner.apply(replace(context, rows=np.arange(context.keys)), *inputs)
+        return function(whole, context.run)[:, context.rows]
+
+    return lambda node: replace(
+        node, operation=Wrapped(node.operation, compute, tuple(range(len(node.inputs))), ahead=True)
+    )
+
+
+def by_call(function: Callable[[Array], Array]) -> Edit:
+    """Apply `function` to the result of each forward call, `[lanes, tokens of the call, width]`."""
+
+    def each_call(values: Array, run: Run) -> Array:
+        parts = np.split(values, run.last_rows[run.last_rows < values.shape[1] - 1] + 1, axis=1)
+        return np.concatenate([function(part).reshape(part.shape) for part in parts], axis=1)
+
+    return across_rows(each_call)
+
+
+def rewire(index: int, find: Callable[[Node], Node | None]) -> Edit:
+    """Read one input from the node `find(node)`."""
+
+    def edit(node: Node) -> Node | None:
+        source = find(node)
+        return source and replace(node, inputs=(*node.inputs[:index], source.name, *node.inputs[index + 1 :]))
+
+    return edit
+
+
+def with_extra(find: Callable[[Node], Node | None], combine: Callable[[Array, Array], Array]) -> Edit:
+    """Combine the result with the value of the node `find(node)`."""
+
+    def compute(inner: Operation, context: Context, *inputs: Array) -> Array:
+        return combine(inner.apply(context, *inputs[:-1]), inputs[-1])
+
+    def edit(node: Node) -> Node | None:
+        source = find(node)
+        return source and replace(node, operation=Wrapped(node.operation, compute), inputs=(*node.inputs, source.name))
+
+    return edit
+
+
+class _RealRounding(Rounding):
+    """Really rounds at some points, on top of another rounding."""
+
+    def __init__(self, base: Rounding, points: Mapping[Point, Format | BlockFormat]) -> None:
+        self._base, self._points = base, points
+        for name in ("terms", "positive_sum"):
+            setattr(self, name, getattr(base, name))
+
+    def _round(self, point: Point, values: Array) -> Array:
+        return self._points[point].round(values).astype(values.dtype) if point in self._points else values
+
+    def at(self, point: Point, values: Array) -> Array:
+        return self._base.at(point, self._round(point, values))
+
+    def operand(self, values: Array, weight_type: str, weight_block: int) -> Array:
+        return self._base.operand(self._round("operand", values), weight_type, weight_block)
+
+    def frequencies(self, frequencies: Array) -> Array:
+        return self._base.frequencies(self._round("frequency", frequencies))
+
+
+def rounded(points: Mapping[Point, Format | BlockFormat]) -> Edit:
+    """Really round at `points` inside the operation."""
+
+    def compute(inner: Operation, context: Context, *inputs: Array) -> Array:
+        result = inner.apply(replace(context, rounding=_RealRounding(context.rounding, points)), *inputs)
+        return points["output"].round(result) if "output" in points else result
+
+    return around(compute)
+
+
+def chain(*edits: Edit) -> Edit:
+    """All the edits that apply, one on top of the other."""
+
+    def edit(node: Node) -> Node | None:
+        result = node
+        for each in edits:
+            result = each(result) or result
+        return None if result is node else result
+
+    return edit
+
+
+def relative(graph: Graph, role: str, step: int = 0) -> Callable[[Node], Node | None]:
+    """Finds, for a node, the one with `role` that runs before it, `step` layers away. `out` before layer 0 is `embed`."""
+
+    def find(node: Node) -> Node | None:
+        layer = (graph.layers if node.layer is None else node.layer) + step
+        name = "embed" if (role, layer) == ("out", -1) else role if role in graph else f"layers.{layer}.{role}"
+        return graph[name] if name in graph and graph.order[name] < graph.order[node.name] else None
+
+    return find
+
+
+def earlier_values(graph: Graph, node: Node, width: int) -> list[tuple[str, int]]:
+    """The role and layer step of each value of `width` that a buffer could still hold when `node` runs."""
+    layer = graph.layers if node.layer is None else node.layer
+    places = [(each.role, 0) for each in graph if each.layer == node.layer and each.width == width]
+    places += [(each.role, -1) for each in graph if each.layer == max(layer - 1, 0) and each.width == width]
+    return [(role, step) for role, step in places if layer == 0 or relative(graph, role, step)(node)]
+
+
+def place_text(role: str, step: int) -> str:
+    return f"the previous layer's {role}" if step else role

@@ -1,0 +1,1 @@
+"""The built-in faults, a module for each kind or family of kinds."""

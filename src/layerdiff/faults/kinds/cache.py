@@ -1,0 +1,218 @@
+"""A KV cache that does not hold what was computed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from layerdiff.faults.definition import Edit, Site, Variant, fault
+from layerdiff.faults.edits import (
+    Wrapped,
+    across_rows,
+    after,
+    by_call,
+    change,
+    relative,
+    rewire,
+)
+from layerdiff.graph.attention import Cache, Mix, Scores, Softmax, Visibility
+from layerdiff.graph.node import Context, Graph, Node, Operation
+from layerdiff.graph.operations import Positions
+from layerdiff.graph.run import Run
+from layerdiff.numerics.formats import Array
+
+_NEEDS = "slot p of a layer's cache holds that layer's keys (after RoPE) and values for position p"
+_FIX = "write each token's keys and values at its position, in this layer's own buffer, before attention reads them"
+
+Contents = Callable[[Run], Array]
+"""Gives `[calls, slots]`: the token whose row each slot holds when a call reads it, or -1 for zeros."""
+
+
+def _holding(graph: Graph, contents: Contents) -> Edit:
+    """Edits the cache and the operations that read it, so that they see `contents`."""
+
+    def sources(context: Context) -> Array:
+        held: Array = contents(context.run)[context.run.calls[context.rows], : context.keys]
+        return np.where(held < context.keys, held, -1)
+
+    def own_slot(values: Array, run: Run) -> Array:
+        held = contents(run)[run.calls, run.positions][: values.shape[1]]
+        rows: Array = values[:, held.clip(max=values.shape[1] - 1)] * (held >= 0)[:, None]
+        return rows
+
+    def scores(inner: Operation, context: Context, *inputs: Array) -> Array:
+        right, held = inner.apply(context, *inputs), sources(context)[None, :, None]
+        by_key = right.reshape(*right.shape[:2], -1, context.keys)
+        return np.where(held >= 0, np.take_along_axis(by_key, held, axis=-1), 0).reshape(right.shape)
+
+    def mix(inner: Operation, context: Context, *inputs: Array) -> Array:
+        held = sources(context)
+        by_key = inputs[0].reshape(*inputs[0].shape[:2], -1, context.keys)
+        moved = np.zeros_like(by_key)
+        for call in np.unique(context.run.calls[context.rows]):
+            rows = context.run.calls[context.rows] == call
+            moved[:, rows] = by_key[:, rows] @ (held[rows][0][:, None] == np.arange(context.keys)).astype(np.float32)
+        return inner.apply(context, moved.reshape(inputs[0].shape), *inputs[1:])
+
+    def edit(node: Node) -> Node | None:
+        if isinstance(node.operation.core, Cache):
+            return across_rows(own_slot)(node)
+        # A captured cache has one row for each token, but here what a slot holds changes from call to call.
+        written = graph[graph[node.inputs[1]].inputs[0]]
+        operation = Wrapped(node.operation, scores if isinstance(node.operation.core, Scores) else mix, ahead=True)
+        return rewire(1, lambda _: written)(replace(node, operation=operation))
+
+    return edit
+
+
+def _written_at(slots: Positions, run: Run) -> Array:
+    targets, held = slots(run), np.full(len(run), -1)
+    history = []
+    for call in range(len(run.call_lengths)):
+        tokens = np.flatnonzero((run.calls == call) & (targets >= 0) & (targets < len(run)))
+        held[targets[tokens]] = tokens
+        history.append(held.copy())
+    return np.array(history)
+
+
+@fault("cache.not_written", Cache, does="Rows never reach the cache, so attention reads zeros", needs=_NEEDS, fix=_FIX)
+def _not_written(site: Site[Cache]) -> Iterator[Variant]:
+    def without_last(values: Array) -> Array:
+        return np.concatenate([values[:, :-1], 0 * values[:, -1:]], axis=1)
+
+    if site.onsets:
+        yield Variant(after(np.zeros_like))
+    yield Variant(by_call(without_last), "the last row of each call", {"rows": "last"}, rare=True)
+
+
+@fault(
+    "cache.wrong_slot",
+    (Cache, Scores, Mix),
+    does="Rows are written to the wrong slots of the cache",
+    needs=_NEEDS,
+    fix=_FIX,
+)
+def _wrong_slot(site: Site[Operation]) -> Iterator[Variant]:
+    def wrapped(size: int, run: Run) -> Array:
+        return run.positions % size
+
+    def stuck(size: int, run: Run) -> Array:
+        return run.positions.clip(max=size)
+
+    forms: dict[str, Positions] = {
+        "one slot late": lambda run: run.positions + 1,
+        "one slot early": lambda run: run.positions - 1,
+    }
+    if site.run.calls.any():
+        forms |= {
+            "each call writes from slot 0": lambda run: run.positions - run.call_start,
+            "decode writes one slot early": lambda run: run.positions - run.decoding,
+            "decode writes one slot late": lambda run: run.positions + run.decoding,
+            "decode writes to slot 0": lambda run: run.positions * ~run.decoding,
+            "later calls write one slot early": lambda run: run.positions - (run.calls > 0),
+            "later calls write one slot late": lambda run: run.positions + (run.calls > 0),
+        }
+    for onset in site.onsets[:2]:
+        forms[f"the slot wraps round at {onset}"] = partial(wrapped, onset)
+        forms[f"the slot stays at {onset - 1}"] = partial(stuck, onset - 1)
+    for form, slots in forms.items():
+        yield Variant(_holding(site.graph, partial(_written_at, slots)), form, {"form": form}, rare=not site.onsets)
+
+
+@fault("cache.stale", (Cache, Scores, Mix), does="Attention reads a cache that is out of date", needs=_NEEDS, fix=_FIX)
+def _stale(site: Site[Operation]) -> Iterator[Variant]:
+    def keeping(rule: Visibility, run: Run) -> Array:
+        return np.where(rule(run, run.last_rows[:, None], run.positions), run.positions, -1)
+
+    forms: dict[str, Visibility] = {
+        "earlier calls' rows are zeros": lambda run, query, key: key >= run.call_start[query],
+        "decode reads before it writes": lambda run, query, key: (key < query) | ~run.decoding[query],
+        "decoded rows are not kept": lambda run, query, key: (key == query) | ~run.decoding[key],
+    }
+    for form, rule in forms.items() if site.run.calls.any() else ():
+        yield Variant(_holding(site.graph, partial(keeping, rule)), form, {"form": form}, rare=not site.onsets)
+
+
+@fault(
+    "cache.lost",
+    Softmax,
+    does="Attention does not reach some of the cached rows",
+    needs=_NEEDS,
+    fix="append each call's keys and values to the cache, and attend over all of it",
+)
+def _lost(site: Site[Softmax]) -> Iterator[Variant]:
+    forms: dict[str, Visibility] = {
+        "each call sees only itself": lambda run, query, key: (key <= query) & (key >= run.call_start[query]),
+        "decoded rows are not appended": lambda run, query, key: (key == query) | ((key < query) & ~run.decoding[key]),
+        "only the first call is kept": lambda run, query, key: (
+            (key <= query) & ((run.calls[key] == 0) | (key >= run.call_start[query]))
+        ),
+        "only the previous call is kept": lambda run, query, key: (
+            (key <= query) & (run.calls[key] >= run.calls[query] - 1)
+        ),
+    }
+    for form, rule in forms.items() if site.run.calls.any() else ():
+        yield Variant(change(visibility=rule), form, {"form": form}, rare=not site.onsets)
+
+
+@fault("cache.wrong_tensor", (Cache, Scores, Mix), does="The cache holds another tensor", needs=_NEEDS, fix=_FIX)
+def _wrong_tensor(site: Site[Operation]) -> Iterator[Variant]:
+    graph, is_cache = site.graph, isinstance(site.operation, Cache)
+    for_keys = site.node.role in ("k_cache", "scores")
+    unrotated = "k_norm" if graph.sibling(site.node, "k_norm") else "k"
+    rotated = "k_rope" if graph.sibling(site.node, "k_rope") else "k"
+    forms = {
+        "the previous layer's rows": relative(graph, rotated if for_keys else "v", -1),
+        "keys and values are swapped": relative(graph, "v" if for_keys else rotated),
+    }
+    if for_keys and rotated != "k":
+        forms["keys from before RoPE"] = relative(graph, unrotated)
+    for form, find in forms.items():
+        rare = form.startswith("keys and")
+        if is_cache:
+            yield Variant(rewire(0, find), form, {"form": form}, rare)
+        elif site.run.calls.any():
+            yield Variant(
+                _past_from(find), f"{form}, from earlier calls", {"form": form, "rows": "past"}, not site.onsets
+            )
+
+
+def _past_from(find: Callable[[Node], Node | None]) -> Edit:
+    """Attention reads the rows of earlier calls from `find(node)`, and its own call's from the right place."""
+
+    def compute(inner: Operation, context: Context, *inputs: Array) -> Array:
+        first, fresh, *rest, stored = inputs
+        past = np.arange(context.keys) < context.run.call_start[context.rows, None]
+        if isinstance(inner.core, Scores):
+            old, new = inner.apply(context, first, stored, *rest), inner.apply(context, first, fresh, *rest)
+            return np.where(np.tile(past, new.shape[-1] // context.keys), old, new)
+        past = np.tile(past, first.shape[-1] // context.keys)
+        total: Array = inner.apply(context, first * past, stored, *rest) + inner.apply(
+            context, first * ~past, fresh, *rest
+        )
+        return total
+
+    def edit(node: Node) -> Node | None:
+        source = find(node)
+        operation = Wrapped(node.operation, compute, (*node.operation.spanning, len(node.inputs)))
+        return source and replace(node, operation=operation, inputs=(*node.inputs, source.name))
+
+    return edit
+
+
+@fault(
+    "cache.layout",
+    Cache,
+    does="The cache is written with heads and tokens in one order and read in the other",
+    needs=_NEEDS,
+    fix="use the same strides for the cache's writer and its reader",
+)
+def _layout(site: Site[Cache]) -> Iterator[Variant]:
+    heads = site.node.heads
+    forms: dict[str, Callable[[Array], Array]] = {
+        "written by head": lambda values: values.reshape(*values.shape[:2], heads, -1).swapaxes(1, 2),
+        "read by head": lambda values: values.reshape(len(values), heads, values.shape[1], -1).swapaxes(1, 2),
+    }
+    for form, function in forms.items():
+        yield Variant(by_call(function), form, {"form": form}, rare=True)

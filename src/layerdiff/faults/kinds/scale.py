@@ -1,0 +1,91 @@
+"""A term that is multiplied by a constant."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from layerdiff.faults.definition import Family, Site, Variant, fault
+from layerdiff.faults.edits import (
+    after,
+    before,
+    view,
+)
+from layerdiff.graph.attention import Scores
+from layerdiff.graph.node import Graph, Node, Operation
+from layerdiff.graph.operations import Add, Embed, Linear, Norm
+from layerdiff.numerics.formats import Array
+
+_DISTINCT_ROLES = ("embed", "scores", "attn_out", "ffn_out", "logits")
+"""Scaling any other linear step gives the same result as scaling one of these."""
+
+
+def _times(value: float) -> Callable[[Array], Array]:
+    return partial(np.multiply, np.float32(value))
+
+
+def _known_factors(graph: Graph) -> dict[str, float]:
+    width, query = graph["embed"].width, graph["layers.0.q"]
+    head_size = query.width / query.heads
+    sizes = {
+        "√width": width**0.5,
+        "√head size": head_size**0.5,
+        "head size": head_size,
+        "√heads": query.heads**0.5,
+        "√(head size × heads / width)": (query.width / width) ** 0.5,
+        "√2": 2**0.5,
+        "ln 2": float(np.log(2)),
+    }
+    return sizes | {f"1 / {name}": 1 / value for name, value in sizes.items()}
+
+
+@fault(
+    "scale.constant",
+    Operation,
+    does="The result is multiplied by a constant",
+    needs="scores scaled by 1/√head size, and no other constant",
+    fix="find the factor that is missing, doubled or taken from the wrong size",
+)
+def _constant(site: Site[Operation]) -> Iterator[Family | Variant]:
+    known, rare = _known_factors(site.graph), site.node.role not in _DISTINCT_ROLES
+    at_end = site.evidence is not None and site.evidence.node.name == site.node.name
+    if at_end or not rare or isinstance(site.operation, Norm | Add) or site.node.role == "ffn_gate":
+        rare &= not at_end
+        grid = (1 / 8, 0.7, 1.4, 8) if site.node.role in ("scores", "embed") else (0.5, 2)
+        yield Family("factor", lambda value: after(_times(value)), grid, 1.0, known, rare=rare)
+        yield Variant(after(np.negative), "by −1", {"factor": -1}, rare=True)
+
+
+@fault(
+    "scale.term",
+    (Linear, Add, Embed),
+    does="One term of a sum is multiplied by a constant",
+    needs="the terms as they are",
+    fix="find the factor on that term",
+)
+def _term(site: Site[Linear | Add | Embed]) -> Iterator[Family]:
+    known, operation = _known_factors(site.graph), site.operation
+    if isinstance(operation, Embed):
+        for field in ("table", "position_table") if operation.position_table else ():
+            edit = partial(lambda field, value: view(field, _times(value)), field)
+            yield Family("factor", edit, (0.5, 2, 27), 1.0, known, {"term": field}, rare=field != "table")
+    elif isinstance(operation, Add) or operation.bias:
+        terms = ("stream", "branch") if isinstance(operation, Add) else ("product",)
+        for index, term in enumerate(terms):
+            edit = partial(lambda index, value: before(index, _times(value)), index)
+            yield Family("factor", edit, (0.5, 2), 1.0, known, {"term": term}, rare=site.evidence is None)
+
+
+@fault(
+    "scale.by_layer",
+    Scores,
+    does="Scores are scaled by the layer's number",
+    needs="the scale that the config gives",
+    fix="divide by the layer number only where scale_attn_by_inverse_layer_idx is set",
+)
+def _by_layer(site: Site[Scores]) -> Iterator[Variant]:
+    def edit(power: int, node: Node) -> Node | None:
+        return after(_times(((node.layer or 0) + 1.0) ** power))(node)
+
+    yield Variant(partial(edit, -1), "divided by layer + 1", {"power": -1})
+    yield Variant(partial(edit, 1), "multiplied by layer + 1", {"power": 1}, rare=True)

@@ -1,0 +1,69 @@
+"""Operations that read the wrong value."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from layerdiff.faults.definition import Site, Variant, fault
+from layerdiff.faults.edits import around, chain, earlier_values, place_text, relative, rewire
+from layerdiff.graph.attention import Cache, Scores
+from layerdiff.graph.node import Context, Operation
+from layerdiff.graph.operations import Activation
+from layerdiff.numerics.formats import Array
+
+_LIKELY = ("out", "attn_norm", "attn_residual", "ffn_norm", "final_norm")
+
+
+@fault(
+    "wiring.input",
+    Operation,
+    does="The operation reads another tensor than its input",
+    needs="the result of the step before it",
+    fix="check which buffer is passed in, and that nothing overwrote it",
+)
+def _input(site: Site[Operation]) -> Iterator[Variant]:
+    graph, node = site.graph, site.node
+    if isinstance(site.operation, Cache):
+        return
+    for index, name in enumerate(node.inputs[:2]):
+        right = graph[name]
+        for role, step in earlier_values(graph, node, right.width) if right.width else ():
+            source = relative(graph, role, step)(node)
+            if source is right or (step and not site.evidence and role != "out"):
+                continue
+            likely = role in _LIKELY and (not step or role == "out") and (index == 0 or site.own is not None)
+            detail = f"{place_text(role, step)} in place of {right.role}"
+            yield Variant(
+                rewire(index, relative(graph, role, step)), detail, {"source": place_text(role, step)}, not likely
+            )
+
+
+@fault(
+    "wiring.gate_and_up",
+    Activation,
+    does="The activation is applied to the wrong branch",
+    needs="activation(gate) × up",
+    fix="apply the activation to the gate projection alone",
+)
+def _gate_and_up(site: Site[Activation]) -> Iterator[Variant]:
+    def on_product(inner: Operation, context: Context, gate: Array, up: Array, *rest: Array) -> Array:
+        return inner.apply(context, gate * up, np.ones_like(up), *rest)
+
+    if len(site.node.inputs) == 2:
+        yield Variant(lambda node: replace(node, inputs=node.inputs[::-1]), "to the up projection")
+        yield Variant(around(on_product), "to the product", {"on": "product"}, rare=True)
+
+
+@fault(
+    "wiring.unrotated",
+    Scores,
+    does="Attention reads queries and keys from before RoPE",
+    needs="the rotated queries and keys",
+    fix="pass RoPE's output on; it does not work in place",
+)
+def _unrotated(site: Site[Scores]) -> Iterator[Variant]:
+    graph = site.graph
+    if site.own and graph.sibling(site.node, "q_rope"):
+        suffix = "_norm" if graph.sibling(site.node, "q_norm") else ""
+        yield Variant(chain(rewire(0, relative(graph, f"q{suffix}")), rewire(1, relative(graph, f"k{suffix}"))))

@@ -1,0 +1,102 @@
+"""Reads the structure of a fault off an operation's inputs and its wrong output."""
+
+import numpy as np
+
+from layerdiff.faults.definition import Evidence
+from layerdiff.graph.rope import Rope
+from layerdiff.numerics.formats import Array
+
+_MOST_ROWS = 48
+
+
+def match_columns(evidence: Evidence, pool: Array) -> Array | None:
+    """For each observed column, the column of `pool` `[rows, columns]` that it equals, if nearly all have one."""
+    rows = evidence.fitting[:_MOST_ROWS]
+    if len(rows) < 3 or evidence.observed.shape[1] * pool.shape[1] > 1 << 27:
+        return None
+    size = np.median(np.abs(pool[rows]), axis=1, keepdims=True) + 1e-30
+    observed, candidates = (evidence.observed[rows] / size).astype(np.float64), (pool[rows] / size).astype(np.float64)
+    distances = np.square(candidates).sum(axis=0) - 2 * observed.T @ candidates
+    order: Array = distances.argmin(axis=1)
+    misses = np.square(observed - candidates[:, order]).sum(axis=0) > 0.01 * np.square(observed).sum(axis=0)
+    return None if misses.mean() > 0.05 or len(np.unique(order)) < 2 else order
+
+
+def term_factors(evidence: Evidence, inputs: Array, weight: Array) -> Array:
+    """The whole number `[terms]` by which each term of a product was multiplied: 0 if it is missing."""
+    rows = evidence.fitting[:_MOST_ROWS]
+    size = np.linalg.norm(inputs[rows], axis=1, keepdims=True) + 1e-30
+    values, error = inputs[rows] / size, (evidence.observed - evidence.expected)[rows] / size
+    diagonal = np.square(values).sum(axis=0) * np.einsum("ij,ij->j", weight, weight)
+    diagonal += 1e-6 * np.median(diagonal) + 1e-30
+    # Conjugate gradients on the normal equations, which are never formed.
+    solution = np.zeros(len(diagonal), np.float32)
+    residual = (values * (error @ weight)).sum(axis=0)
+    direction = residual / diagonal
+    energy = start = residual @ direction
+    for _ in range(40):
+        if not energy > 1e-9 * start:
+            break
+        product = (values * ((values * direction) @ weight.T @ weight)).sum(axis=0)
+        step = energy / (direction @ product)
+        solution += step * direction
+        residual -= step * product
+        previous, energy = energy, residual @ (residual / diagonal)
+        direction = residual / diagonal + energy / previous * direction
+    factors: Array = np.rint(1 + solution)
+    return factors
+
+
+def pair_turns(evidence: Evidence, rope: Rope) -> Array:
+    """Complex numbers `[rows, pairs]` whose argument is the angle by which each pair was turned."""
+
+    def as_complex(values: Array) -> Array:
+        heads = values.reshape(len(values), -1, rope.head_size).astype(np.float64)
+        pairs: Array = heads[..., rope.pairs[0]] + 1j * heads[..., rope.pairs[1]]
+        return pairs
+
+    source = evidence.value(evidence.node.inputs[0])[evidence.rows]
+    turns: Array = (as_complex(evidence.observed) * as_complex(source).conj()).sum(axis=1)
+    return turns
+
+
+def fit_frequencies(turns: Array, positions: Array) -> Array:
+    """The frequency `[pairs]` of each pair. Early positions fix the whole turns of later ones."""
+    frequencies = np.zeros(turns.shape[1])
+    reach = 1
+    while True:
+        near = positions <= reach
+        at, weights = positions[near, None], np.abs(turns[near])
+        missing = np.angle(turns[near] * np.exp(-1j * at * frequencies))
+        frequencies += (weights * at * missing).sum(axis=0) / ((weights * at * at).sum(axis=0) + 1e-300)
+        if near.all():
+            return frequencies
+        reach *= 2
+
+
+def fit_positions(turns: Array, frequencies: Array, limit: int) -> Array:
+    """The whole position `[rows]`, within ±`limit`, that best explains each row's angles."""
+    choices = np.arange(-limit, limit + 1)
+    agreement = (turns @ np.exp(-1j * frequencies[:, None] * choices)).real
+    best: Array = choices[agreement.argmax(axis=1)]
+    return best
+
+
+def seen_keys(scores: Array, values: Array, mixed: Array, default: Array) -> Array:
+    """The keys `[keys]` that a query saw, given its scores `[heads, keys]`, values `[heads, keys, size]` and output.
+
+    The output is the weighted mean of the seen values, so their weighted distances from it sum to zero.
+    """
+    from scipy.optimize import nnls
+
+    weights = np.exp((scores - scores.max(axis=1, keepdims=True)).astype(np.float64))
+    terms = (weights[..., None] * (values - mixed[:, None])).swapaxes(1, 2).reshape(-1, scores.shape[1])
+    sizes = np.linalg.norm(terms, axis=0) + 1e-12 * np.abs(values).max() + 1e-300
+    share = weights.sum(axis=0) / sizes
+    system = np.vstack([terms / sizes, share / share.max()])
+    counts = nnls(system, np.eye(len(system))[-1], maxiter=50 * len(sizes))[0] / sizes
+    influence = counts * weights.sum(axis=0)
+    seen: Array = counts > counts[influence.argmax()] / 2
+    return np.where(
+        weights.max(axis=0) > 1e-3 * influence.sum() / counts[influence.argmax()] / len(scores), seen, default
+    )
