@@ -120,15 +120,19 @@ def turn_backwards(patch):
     patch.setattr(modeling_llama, "rotate_half", lambda values: -rotate(values))
 
 
-def narrow_the_mask(patch):
+def narrow_the_mask(patch, hide=lambda scores, hidden: scores.masked_fill_(hidden, -torch.inf)):
     def attend(module, query, key, value, attention_mask, scaling, **options):
         key, value = (each.repeat_interleave(2, 1) for each in (key, value))
         scores = query @ key.mT * scaling
         distance = torch.arange(key.shape[2])[-query.shape[2] :, None] - torch.arange(key.shape[2])
-        weights = scores.masked_fill_((distance < 0) | (distance > 7), -torch.inf).softmax(-1)
+        weights = hide(scores, (distance < 0) | (distance > 7)).softmax(-1)
         return (weights @ value).transpose(1, 2), weights
 
     patch.setattr(modeling_llama, "eager_attention_forward", attend)
+
+
+def narrow_the_mask_by_choosing(patch):
+    narrow_the_mask(patch, lambda scores, hidden: torch.where(~hidden, scores, -1e9))
 
 
 def spoil_cached_keys(patch):
@@ -153,6 +157,7 @@ def forget_the_cache_length(patch):
         (tile_heads, {"scores", "attn"}),
         (turn_backwards, {"q_rope", "k_rope"}),
         (narrow_the_mask, {"probs"}),
+        (narrow_the_mask_by_choosing, {"probs"}),
         (spoil_cached_keys, {"k_cache"}),
         (forget_the_cache_length, {"q_rope", "k_rope"}),
     ],

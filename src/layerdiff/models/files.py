@@ -11,6 +11,7 @@ from layerdiff.errors import InputError
 from layerdiff.models.config import Config
 from layerdiff.weights.safetensors_file import read_safetensors
 from layerdiff.weights.store import Store
+from layerdiff.weights.tensor import StoredTensor
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
@@ -73,7 +74,7 @@ def _open_folder(folder: Path) -> ModelFiles:
         raise InputError(
             f"{folder} holds no .safetensors file. Save the model with save_pretrained, or pass a GGUF file."
         )
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for shard in shards:
         if not shard.is_file():
             raise InputError(f"The shard {shard} is missing. Copy or download the model again.")

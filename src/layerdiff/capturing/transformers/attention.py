@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -13,7 +14,7 @@ from layerdiff.capturing.transformers.session import Session
 _FUSED = ("sdpa", "flash", "flex")
 _MASKED = -1000.0
 _ADDS = {"add", "add_", "__add__", "__iadd__", "__radd__"}
-_FILLS = {"masked_fill", "masked_fill_"}
+_FILLS = {"masked_fill", "masked_fill_", "where"}
 
 
 def watch_attention(
@@ -59,17 +60,19 @@ class _ScoreWatcher(TorchFunctionMode):
         self._found: Callable[[Tensor], None] | None = found
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._found and args and isinstance(args[0], Tensor) and args[0].shape == self._shape:
+        # torch.where takes its condition first; everything else takes the scores first.
+        values = args[1:] if func is torch.where else args
+        if self._found and values and isinstance(values[0], Tensor) and values[0].shape == self._shape:
             name = getattr(func, "__name__", "")
-            if name == "softmax" or _is_masking(name, [*args[1:], *(kwargs or {}).values()], self._mask):
-                self._found(args[0])
+            if name == "softmax" or _is_masking(name, [*values[1:], *(kwargs or {}).values()], self._mask):
+                self._found(values[0])
                 self._found = None
         return func(*args, **(kwargs or {}))
 
 
 def _is_masking(name: str, operands: list[Any], given_mask: Any) -> bool:
     if name in _FILLS:
-        return bool(operands[-1] < _MASKED)
+        return bool(operands and (torch.as_tensor(operands[-1]) < _MASKED).all())
     if name in _ADDS and isinstance(mask := operands[0], Tensor):
         return mask is given_mask or bool(((mask == 0) | (mask < _MASKED)).all())
     return False
