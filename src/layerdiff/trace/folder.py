@@ -15,7 +15,7 @@ VERSION = 1
 INDEX = "index.jsonl"
 DATA = "data.bin"
 
-_KNOWN_KEYS = {"name", "type", "shape", "offset", "call", "positions", "sequence", "step"}
+_KNOWN_KEYS = {"name", "type", "shape", "offset", "call", "positions", "sequence", "step", "declared_type"}
 
 
 def is_trace_folder(path: Path) -> bool:
@@ -70,13 +70,15 @@ def to_entry(record: Record) -> dict[str, Any]:
     """A record's line of the index, but for its offset."""
     optional = {"call": record.call, "positions": record.positions, "sequence": record.sequence or None}
     entry = {**record.attributes, "name": record.name, "type": record.type, "shape": record.shape}
-    return entry | {key: value for key, value in (optional | {"step": record.step or None}).items() if value is not None}
+    return entry | {
+        key: value for key, value in (optional | {"step": record.step or None}).items() if value is not None
+    }
 
 
 def from_entry(entry: dict[str, Any], load: Callable[[], Array]) -> Record:
     return Record(
         str(entry["name"]),
-        entry["type"],
+        entry["declared_type"] if entry.get("declared_type") in STORAGE else entry["type"],
         tuple(map(int, entry["shape"])),
         load,
         call=int(entry["call"]) if "call" in entry else None,

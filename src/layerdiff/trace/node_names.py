@@ -20,6 +20,11 @@ def execution_key(name: str) -> tuple[int, int] | None:
     return (int(match[1]), _ROLES.index(match[2])) if match else _OUTSIDE_LAYERS.get(name)
 
 
+def node_role(name: str) -> str:
+    """A node's name without its layer. Empty for a name that is not a node's."""
+    return name.rpartition(".")[2] if execution_key(name) else ""
+
+
 def natural_key(name: str) -> list[str | int]:
     """Sorts `layer2` before `layer10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))]

@@ -48,8 +48,13 @@ class Recorder:
             self._call = 0 if self._call is None else self._call + 1
             self._write({"call": self._call, "tokens": ids})
 
-    def record(self, name: str, array: Any, *, positions: Iterable[int] | None = None, **attributes: Any) -> None:
-        """Record `[tokens, width]` values. Give `positions` unless the rows are the call's tokens, or its last one."""
+    def record(
+        self, name: str, array: Any, *, positions: Iterable[int] | None = None, copy: bool = True, **attributes: Any
+    ) -> None:
+        """Record `[tokens, width]` values. Give `positions` unless the rows are the call's tokens, or its last one.
+
+        `copy=False` spares the copy of a GPU tensor that nothing will write to again.
+        """
         if self.path is None:
             return
         entry: Entry = attributes | {"name": name}
@@ -61,7 +66,7 @@ class Recorder:
             if is_on_gpu(array):
                 refuse_graph_capture(name)
                 if self._make_room(array):
-                    self._staging.hold(entry, array.detach().clone())
+                    self._staging.hold(entry, array.detach().clone() if copy else array)
                     return
             stored, type_name = to_stored(array)
             entry |= {"type": type_name, "shape": stored.shape}

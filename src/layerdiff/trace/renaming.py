@@ -35,7 +35,7 @@ def read_names(names: Names) -> dict[str, str]:
 def rename(traces: list[Trace], names: Names) -> list[Trace]:
     """`{N}` in a label stands for a number, which goes where the node's name has it."""
     known = list(dict.fromkeys(record.name for trace in traces for record in trace.records))
-    renamed = {}
+    renamed: dict[str, str] = {}
     for label, node in read_names(names).items():
         pattern = re.compile(r"0*([0-9]+)".join(map(re.escape, _NUMBER.split(label))))
         if _NUMBER.search(node) and not pattern.groups:

@@ -45,6 +45,10 @@ class Record:
         return lambda start, stop: flat[start:stop]
 
 
+Named = list[tuple[str, Record]]
+"""Records, each with the node that it holds, or else its own name."""
+
+
 @dataclass(frozen=True)
 class Trace:
     origin: str

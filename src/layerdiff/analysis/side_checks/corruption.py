@@ -41,9 +41,23 @@ GARBAGE = Corruption(
 )
 
 
-def find_corruption(samples: Array, printed: bool) -> Corruption | None:
-    """What is wrong with float32 `samples` `[pieces, values]`, each piece the start of a buffer."""
+def find_corrupt(heads: Mapping[str, Array], printed: Mapping[str, Array], names: list[str]) -> dict[str, Corruption]:
+    """What is wrong with which of `names`, from the first float32 values of some and the printed rows of others."""
+    full = [name for name, head in heads.items() if len(head) == SAMPLE]
+    doubtful = _may_be_corrupt(np.stack([heads[name] for name in full])) if full else ()
+    cleared = {name for name, doubt in zip(full, doubtful, strict=True) if not doubt}
+    kinds = {name: _corruption(head[None], False) for name, head in heads.items() if name not in cleared}
+    kinds |= {name: _corruption(rows, True) for name, rows in printed.items()}
+    if 2 * sum(kind is HALVES for kind in kinds.values()) > len(names):
+        return dict.fromkeys(names, HALVES)  # masks and zeros hide it in the rest
+    return {name: kind for name in names if (kind := kinds.get(name))}
+
+
+def _corruption(samples: Array, printed: bool) -> Corruption | None:
+    """`samples` is `[pieces, values]`, each piece the start of a buffer."""
     pairs = np.ascontiguousarray(samples[:, : samples.shape[1] // 2 * 2]).reshape(-1, 2)
+    if not len(pairs):
+        return None
     if _printed_pointers(pairs) if printed else _pointers(pairs):
         return POINTERS
     if not printed and _halves(pairs.reshape(-1)):
@@ -52,13 +66,12 @@ def find_corruption(samples: Array, printed: bool) -> Corruption | None:
     return GARBAGE if min((sizes > 1e12).mean(), (sizes < 1e-12).mean()) > 0.15 else None
 
 
-def may_be_corrupt(samples: Array) -> Array:
-    """For each row of float32 `samples` `[rows, values]`, whether `find_corruption` is worth its time."""
+def _may_be_corrupt(samples: Array) -> Array:
+    """A quick test of all `[tensors, values]` at once, which nearly every healthy tensor passes."""
     sizes = np.abs(samples)
-    extreme = ((sizes > 1e4) | ((sizes > 0) & (sizes < 1e-38))).any(axis=1)
-    words = samples.view(np.uint32)
-    worth: Array = extreme | (_alike_halves(words) & (words & 0xFF).any(axis=1))
-    return worth
+    extreme = ((sizes > 1e12) | ((sizes > 0) & (sizes < 1e-38))).any(axis=1)
+    doubtful: Array = extreme | _alike_halves(samples.view(np.uint32))
+    return doubtful
 
 
 def report_corruption(corrupt: Mapping[str, Corruption], result: SideResult) -> None:
@@ -87,7 +100,8 @@ def _printed_pointers(pairs: Array) -> bool:
 def _alike_halves(words: Array) -> Array:
     """Whether the lower halves have exponents like the upper ones. In float32 they are random digits."""
     lower, upper = (words >> 10 & 31).astype(np.int8), (words >> 26 & 31).astype(np.int8)
-    alike: Array = (np.abs(lower - upper) <= 4).mean(axis=-1) > 0.8
+    # By chance, 9 in 32 are this near.
+    alike: Array = ((np.abs(lower - upper) <= 4) & (words & 0x1FFF > 0)).sum(axis=-1) > 0.7 * SAMPLE
     return alike
 
 

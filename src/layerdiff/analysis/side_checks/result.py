@@ -1,8 +1,13 @@
 """What a side check adds to a report."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from layerdiff.finding import Cause, Finding
+from layerdiff.numerics.formats import Array
+
+Expected = Callable[[str, Array], Array]
+"""Replays some rows of a node: `[lanes, rows, width]`, exact in lane 0 and with an engine's noise in the others."""
 
 
 @dataclass

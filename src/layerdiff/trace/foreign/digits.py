@@ -40,7 +40,7 @@ def type_named(declared: str) -> str | None:
 
 def to_records(lines: Sequence[Printed]) -> list[Record]:
     """Digits are counted over all the lines of a name, because writers drop trailing zeros."""
-    by_name = defaultdict(list)
+    by_name: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for line in lines:
         by_name[line.name, "statistics" in line.attributes] += line.numbers
     steps = {key: _last_digit(numbers) for key, numbers in by_name.items()}

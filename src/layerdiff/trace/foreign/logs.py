@@ -13,7 +13,9 @@ from layerdiff.trace.foreign.runs import choose_run
 from layerdiff.trace.trace import Trace
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_IDS = re.compile(r"\b(?:(?:token|input)[ _]ids|(?:prompt|input)[ _]tokens)\s*[:=]\s*\[?([0-9]+(?:[, ]+[0-9]+)+)\]?\s*$")
+_IDS = re.compile(
+    r"\b(?:(?:token|input)[ _]ids|(?:prompt|input)[ _]tokens)\s*[:=]\s*\[?([0-9]+(?:[, ]+[0-9]+)+)\]?\s*$"
+)
 _ID_COUNT = re.compile(r"number of input tokens = ([0-9]+)")
 _LONE_ID = re.compile(r"(?:^|\s\s)([0-9]+)\s*$")
 
@@ -39,7 +41,7 @@ def read_log(paths: Sequence[Path], origin: str, run: str | None = None) -> Trac
     if not printed:
         raise InputError(
             f"{origin} is not a trace, and as UTF-8 text it has no lines of values. "
-            "Pass a trace folder, an .npz or .safetensors file, or a log with lines like `layers.0.out: 0.12 -0.03 0.5`."
+            "Pass a trace folder, an .npz or .safetensors file, or a log with lines like `embed: 0.12 -0.03 0.5`."
         )
     kept = _first_of_each(printed)
     gaps = [f"{len(broken)} damaged lines of {origin}, first line {broken[0]}."] if broken else []

@@ -1,0 +1,1 @@
+"""Compares traces with each other, with no model."""

@@ -1,0 +1,109 @@
+"""Tensors named after transformers' modules, as its debugger, SGLang's dumper, Polygraphy and plain hooks write."""
+
+import re
+from dataclasses import replace
+from itertools import accumulate
+
+from layerdiff.dialects.translation import Translation
+from layerdiff.models.model import Model
+from layerdiff.trace.trace import Named, Record, Trace
+
+_NAME = re.compile(
+    r"(?:non_intrusive__|[A-Z]\w+\.)?(?:model\.|transformer\.)?(?:(?:layers|h)\.(?P<layer>[0-9]{1,9})\.?)?(?P<module>.*?)"
+    r"(?:(?P<input>(?:\b|[._])inputs?(?:[._](?:args_)?0|[._](?:kwargs_)?hidden_states)?)|(?:\b|[._])outputs?(?:[._]0)?)?"
+)
+_LAST_LAYER = "the last layer's output"
+_OUTPUTS = {
+    "embed_tokens": "embed",
+    "drop": "embed",  # GPT-2's, after the position embedding is added
+    "norm": "final_norm",
+    "ln_f": "final_norm",
+    "lm_head": "logits",
+}
+_INPUTS = {"embed_tokens": "tokens", "wte": "tokens", "norm": _LAST_LAYER, "ln_f": _LAST_LAYER, "lm_head": "final_norm"}
+_LAYER_OUTPUTS = {
+    "": "out",
+    **dict.fromkeys(("input_layernorm", "ln_1"), "attn_norm"),
+    **{f"self_attn.{role}_proj": role for role in "qkv"},
+    **{f"self_attn.{role}_norm": f"{role}_norm" for role in "qk"},
+    **dict.fromkeys(("self_attn.qkv_proj", "attn.c_attn"), "q+k+v"),
+    **dict.fromkeys(("self_attn.o_proj", "self_attn", "attn.c_proj", "attn"), "attn_out"),
+    **dict.fromkeys(("post_attention_layernorm", "ln_2"), "ffn_norm"),
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.gate_up_proj": "ffn_gate+ffn_up",
+    **dict.fromkeys(("mlp.up_proj", "mlp.c_fc"), "ffn_up"),
+    "mlp.act": "ffn_act",
+    **dict.fromkeys(("mlp.down_proj", "mlp.c_proj", "mlp"), "ffn_out"),
+}
+_LAYER_INPUTS = {
+    **dict.fromkeys(("self_attn.o_proj", "attn.c_proj"), "attn"),
+    **dict.fromkeys(("post_attention_layernorm", "ln_2"), "attn_residual"),
+    **dict.fromkeys(("mlp.down_proj", "mlp.c_proj"), "ffn_act"),
+}
+# Copies of what other records hold, and what is no node: masks, positions, RoPE tables, half of a gated activation.
+_REDUNDANT = re.compile(
+    r"[._]inputs?\b|_inputs_|rotary_emb|position_ids|act_fn|dropout|\bw[tp]e\b|wte_|wpe_|outputs?[._]"
+)
+
+
+def node_of(name: str, layers: int = 0, fused_residual: bool = False) -> str | None:
+    """`fused_residual`: norms add the residual themselves, so that what enters them is not the stream."""
+    if name.endswith("input_ids"):
+        return "tokens"
+    if name.endswith("_outputs_logits"):
+        return "logits"
+    match = _NAME.fullmatch(name)
+    if match is None:
+        return None
+    module, entering = match["module"], bool(match["input"])
+    if match["layer"] is None:
+        node = (_INPUTS if entering else _OUTPUTS).get(module)
+        return node if node != _LAST_LAYER else f"layers.{layers - 1}.out" if layers and not fused_residual else None
+    layer, role = int(match["layer"]), (_LAYER_INPUTS if entering else _LAYER_OUTPUTS).get(module)
+    if entering and module in ("", "input_layernorm", "ln_1"):
+        layer, role = layer - 1, "out"
+    if role is None or (fused_residual and role in ("out", "attn_residual")):
+        return None
+    return f"layers.{layer}.{role}" if layer >= 0 else "embed"
+
+
+def name_records(trace: Trace, model: Model | None = None) -> Named:
+    """Of the records that hold one node in one call, the first counts."""
+    names = [record.name for record in trace.records]
+    seen = [int(match["layer"]) for match in map(_NAME.fullmatch, names) if match and match["layer"]]
+    layers = model.graph.layers if model else max(seen, default=-1) + 1
+    fused_residual = any(re.search(r"layernorm[._]outputs?[._]1$", name) for name in names)
+    named: Named = []
+    taken: set[tuple[str, int | None]] = set()
+    for record in trace.records:
+        node = node_of(record.name, layers, fused_residual)
+        if node is None:
+            named += [] if _REDUNDANT.search(record.name) else [(record.name, record)]
+        elif (node, record.call) not in taken:
+            taken.add((node, record.call))
+            named += _parts(node, record, model)
+    return named
+
+
+def translate(trace: Trace, model: Model) -> Translation:
+    return Translation(name_records(trace, model))
+
+
+def _parts(node: str, record: Record, model: Model | None) -> Named:
+    """Split the output of a fused projection. With no model, only equal parts can be told."""
+    prefix, _, roles = node.rpartition(".")
+    if "+" not in roles:
+        return [(node, record)]
+    names, width = [f"{prefix}.{role}" for role in roles.split("+")], record.shape[-1] if record.shape else 0
+    if model and all(name in model.graph for name in names):
+        widths = [model.graph[name].width for name in names]
+    else:
+        widths = [] if "qkv_proj" in record.name else [width // len(names)] * len(names)
+    if not widths or sum(widths) != width:
+        return [(record.name, record)]
+
+    def part(start: int, size: int) -> Record:
+        return replace(record, shape=(*record.shape[:-1], size), load=lambda: record.load()[..., start : start + size])
+
+    starts = accumulate(widths[:-1], initial=0)
+    return [(name, part(start, size)) for name, start, size in zip(names, starts, widths, strict=True)]
