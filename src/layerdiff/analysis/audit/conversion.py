@@ -18,7 +18,7 @@ from layerdiff.finding import Finding, Impact, Report
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
-from layerdiff.numerics.formats import Array
+from layerdiff.numerics.formats import FLOAT32, Array
 from layerdiff.progress import Progress
 from layerdiff.report.text import counted, figure
 
@@ -132,6 +132,11 @@ def _cost(impact: Impact, length: int, faulty: bool) -> str:
 
 def _losses(compared: list[tuple[Pair, Comparison]]) -> list[str]:
     """Among the weights that agree, those that lose most."""
-    lossy = sorted((each for each in compared if each[1].agrees and each[1].error), key=lambda each: -each[1].error)
+    if all(result.error <= FLOAT32.spread for _, result in compared):
+        return ["No weight loses anything."]
+    lossy = sorted(
+        (each for each in compared if each[1].agrees and each[1].error > FLOAT32.spread),
+        key=lambda each: -each[1].error,
+    )
     named = [f"{pair.name} {figure(100 * result.error)}% ({pair.types[0]})" for pair, result in lossy[:_LOSSIEST]]
     return [f"Weights that lose most, as their types should: {', '.join(named)}."] if named else []

@@ -1,6 +1,7 @@
-"""The form of a finding about a file."""
+"""Words the findings about a file."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from layerdiff.finding import Cause, Extent, Finding
 from layerdiff.graph.node import layer_of
@@ -22,3 +23,8 @@ def file_finding(title: str, cause: Cause | None, nodes: Sequence[str] = (), lay
 def read_off(identifier: str, does: str, needs: str, fix: str, **params: object) -> Cause:
     """A cause that needs no search, because the two files state it."""
     return Cause(identifier.partition(".")[0], identifier, "reproduced", params, does, needs, fix)
+
+
+def first_difference(found: Sequence[object], needed: Sequence[object]) -> int:
+    """Where a quotation of two unequal sequences should start."""
+    return next(index for index, (theirs, ours) in enumerate(zip_longest(found, needed)) if theirs != ours)

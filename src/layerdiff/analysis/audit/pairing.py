@@ -84,7 +84,7 @@ def pair_tensors(converted: Model, original: Model) -> list[Pair]:
         theirs, ours = converted.graph[node.name].operation.weights(), node.operation.weights()
         for use in ours | theirs:
             sides = _side(converted, theirs.get(use)), _side(original, ours.get(use))
-            key = tuple(side and side.weight.name for side in sides)
+            key = tuple(side.weight.name if side else None for side in sides)
             if any(key):
                 if key not in pairs:
                     pairs[key] = _pair(Pair(*sides, is_bias=use == "bias"), node)

@@ -37,14 +37,14 @@ _CENTRED_EPSILON = _Setting(
 )
 _BASE = _Setting("RoPE base", "rope_frequency.base", "base", "rope.freq_base", "rope_theta")
 _DIVISORS = _Setting("RoPE scaling", "rope_frequency.scaling", "divisors", "rope.scaling.factor", "rope_scaling")
-_HEADS = _Setting("number of heads", "head_mapping.heads", "heads", "attention.head_count", "num_attention_heads")
+_HEADS = _Setting("number of heads", "head_mapping.other", "heads", "attention.head_count", "num_attention_heads")
 _KV_HEADS = _Setting(
-    "number of KV heads", "head_mapping.kv_heads", "kv_heads", "attention.head_count_kv", "num_key_value_heads"
+    "number of KV heads", "head_mapping.other", "kv_heads", "attention.head_count_kv", "num_key_value_heads"
 )
-_HEAD_SIZE = _Setting("head size", "head_mapping.head_size", "head_size", "attention.key_length", "head_dim")
+_HEAD_SIZE = _Setting("head size", "head_mapping.other", "head_size", "attention.key_length", "head_dim")
 _SCALE = _Setting("score scale, in 1/√head size,", "scale.constant", "scale", "", "scale_attn_weights")
 _WINDOW = _Setting("attention window", "mask.window", "window", "attention.sliding_window", "sliding_window")
-_ACTIVATION = _Setting("activation", "activation.function", "function", "", "hidden_act")
+_ACTIVATION = _Setting("activation", "activation.other", "function", "", "hidden_act")
 
 
 def compare_settings(converted: Model, original: Model) -> list[Finding]:
@@ -107,12 +107,14 @@ def _finding(converted: Model, setting: _Setting, found: Any, needed: Any, nodes
     if setting is _DIVISORS and converted.files.is_gguf and tuple in (type(found), type(needed)):
         fix = "convert the model again, so that the tensor rope_freqs.weight holds the original's factors"
     elif key:
-        fix = f"set {key} so that the {setting.label} is {_shown(needed)}, or convert the model again"
+        change = "as the original has it" if setting in (_DIVISORS, _SCALE) else f"to {_shown(needed)}"
+        fix = f"set {key} {change}, or convert the model again"
     else:
         fix = f"GGUF's architecture {architecture} cannot express this: convert to one that can"
     does, needs = f"the {setting.label} is {_shown(found)}", _shown(needed)
     value = float(_shown(found)) if isinstance(found, float) else found
-    cause = read_off(setting.fault, does, needs, fix, **{setting.parameter: value, "original": needed})
+    fault = "rope_frequency.scaling_ignored" if setting is _DIVISORS and found == 1 else setting.fault
+    cause = read_off(fault, does, needs, fix, **{setting.parameter: value, "original": needed})
     return file_finding(f"In the file, {does}; in the original, {needs}", cause, nodes, converted.graph.layers)
 
 
@@ -122,7 +124,7 @@ def _other_operations(converted: Model, original: Model) -> list[Finding]:
     layers = min(converted.graph.layers, original.graph.layers)
     for having, lacking, word, fault in (
         (original, converted, "lacks", "skipped"),
-        (converted, original, "adds", "added"),
+        (converted, original, "adds", "extra"),
     ):
         nodes = [node for node in having.graph if node.name not in lacking.graph and (node.layer or 0) < layers]
         if nodes:

@@ -1,9 +1,8 @@
 """Compares chat templates by the prompts that they make, since two texts can be one template."""
 
-import os
 from typing import Any, NoReturn
 
-from layerdiff.analysis.audit.findings import file_finding, read_off
+from layerdiff.analysis.audit.findings import file_finding, first_difference, read_off
 from layerdiff.analysis.audit.vocabulary import Vocabulary
 from layerdiff.analysis.side_checks.result import SideResult
 
@@ -46,7 +45,7 @@ def compare_templates(found: Vocabulary, needed: Vocabulary, result: SideResult)
 def _difference(theirs: str | None, ours: str) -> str:
     if theirs is None:
         return "fails on a chat that the original's takes"
-    start = max(len(os.path.commonprefix([theirs, ours])) - 12, 0)
+    start = max(first_difference(theirs, ours) - 12, 0)
     return f"writes {theirs[start : start + 40]!r} for the original's {ours[start : start + 40]!r}"
 
 

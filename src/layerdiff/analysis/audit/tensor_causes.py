@@ -40,11 +40,14 @@ def explain_tensor(
     mixed up with, by name. The rest is as for `compare_tensor`.
     """
     with np.errstate(all="ignore"):
-        scale = compare_tensor(actual, expected, types, step).scale
-        for guess in _guesses(actual, expected, scale, is_bias, rotary_head_size, others):
+        comparison = compare_tensor(actual, expected, types, step)
+        if comparison.agrees:
+            return None
+        finite = np.nan_to_num(actual, nan=np.nan, posinf=1, neginf=-1)  # as the guess of an overflow writes it
+        for guess in _guesses(actual, expected, comparison, is_bias, rotary_head_size, others):
             if guess.values.size < actual.size:
                 continue
-            left = compare_tensor(np.nan_to_num(actual, nan=np.nan, posinf=1, neginf=-1), guess.values, types, step)
+            left = compare_tensor(finite, guess.values, types, step)
             if left.agrees:
                 kind = guess.id.partition(".")[0]
                 needs = "the original's values"
@@ -67,7 +70,7 @@ def describe_damage(actual: Array, comparison: Comparison) -> str:
 def _guesses(
     actual: Array,
     expected: Array,
-    scale: float,
+    comparison: Comparison,
     is_bias: bool,
     head_size: int,
     others: Callable[[], Iterable[tuple[str, Array]]],
@@ -84,9 +87,11 @@ def _guesses(
     if head_size and len(expected) % head_size == 0:
         order = halves_to_adjacent(len(expected), head_size)
         fix = "reorder each head's rows once for an engine that pairs neighbours, and never for one that pairs halves"
-        does = "has each head's rows in the order for RoPE that pairs"
-        yield _Guess("rope_pairing.halves", f"{does} halves", fix, expected[np.argsort(order)])
-        yield _Guess("rope_pairing.adjacent", f"{does} neighbours", fix, expected[order])
+        # Each id says what RoPE then does to these rows.
+        does = "was not reordered for RoPE that pairs neighbours"
+        yield _Guess("rope_pairing.adjacent", does, fix, expected[np.argsort(order)])
+        does = "was reordered once too often for RoPE that pairs neighbours"
+        yield _Guess("rope_pairing.halves", does, fix, expected[order])
     if expected.ndim == 2:
         fix = "write it with the other axis first"
         yield _Guess("weight_layout.transposed", "is transposed", fix, expected.T)
@@ -97,20 +102,32 @@ def _guesses(
         for offset in (1, -1):
             fix = "store the weight without the offset"
             yield _Guess("norm.weight_offset", f"is off by {offset:+}", fix, expected + offset, {"offset": offset})
-    if abs(scale) > 1e-6 and _resembles(actual, expected):
-        identifier = "bias.scaled" if is_bias else "scale.constant"
+    scale, resembles = comparison.scale, _resembles(actual, expected)
+    if abs(scale) > 1e-6 and resembles:
+        identifier = "bias.multiple" if is_bias else "scale.constant"
         does, factor = f"is multiplied by {scale:.4g}", float(f"{scale:.6g}")
         yield _Guess(identifier, does, "remove the factor", expected * np.float32(scale), {"factor": factor})
     for name, values in others():
-        identifier = "bias.other" if is_bias else "weight_source.other"
+        identifier = "bias.source" if is_bias else "weight_source.other_tensor"
         yield _Guess(identifier, f"holds the values of {name}", "correct the map of names", values, {"source": name})
-    if actual.shape == expected.shape and actual.ndim == 2:
+    # Where every row is a little off, as in another fine-tune, matching them all would take long and find nothing.
+    if (
+        actual.shape == expected.shape
+        and actual.ndim == 2
+        and not (resembles and len(comparison.bad_rows) == len(actual))
+    ):
         for axis, word in enumerate(("rows", "columns")):
             order = _matched_order(actual.swapaxes(0, axis), expected.swapaxes(0, axis))
             if len(order):
                 does = f"has its {word} in another order, which starts {', '.join(map(str, order[:6]))}"
-                values, params = expected.take(order, axis), {"axis": word, "order_starts": order[:16].tolist()}
-                yield _Guess("weight_layout.permuted", does, f"keep the order of the {word}", values, params)
+                values, params = expected.take(order, axis), {"order_starts": order[:16].tolist()}
+                yield _Guess(
+                    "weight_layout.rows" if axis == 0 else "weight_layout.columns",
+                    does,
+                    f"keep the order of the {word}",
+                    values,
+                    params,
+                )
 
 
 def _resembles(actual: Array, expected: Array) -> bool:

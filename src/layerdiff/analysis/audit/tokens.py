@@ -1,11 +1,10 @@
 """Compares two tokenizers: their tables, the ids around a text, and the ids of hard strings."""
 
 from collections.abc import Iterator
-from itertools import zip_longest
 
 from tokenizers import Tokenizer
 
-from layerdiff.analysis.audit.findings import file_finding, read_off
+from layerdiff.analysis.audit.findings import file_finding, first_difference, read_off
 from layerdiff.analysis.audit.templates import compare_templates
 from layerdiff.analysis.audit.vocabulary import Vocabulary, read_vocabulary
 from layerdiff.analysis.side_checks.result import SideResult
@@ -15,13 +14,14 @@ from layerdiff.models.model import Model
 from layerdiff.models.tokenizer import find_tokenizer, load_tokenizer
 from layerdiff.report.text import counted
 
-# None starts with a space: there, SentencePiece and its Hugging Face copy differ before any conversion.
+# None starts with a space, where SentencePiece and its Hugging Face copy differ before any conversion. All are in
+# Unicode's composed form, because GGUF cannot say whether a tokenizer composes.
 HARD_STRINGS = {
     "digits": "In 2024, 1234567 items cost $3.14159, or 1e-5 of 007 and ½.",
     "spaces": "a  b   c    \td \n\n  e\r\n\n        f\u00a0g  ",
     "contractions": "I'm sure they'LL say it's O'Neil's, DON'T you? CamelCaseWords.",
     "code": 'def f(x_1):\n    return {"a": x_1[0] <= -1}  # ==>...\n\n\n(path/to/file.py)\n',
-    "accents": "naïve café, Ångström, İstanbul, cafe\u0301, Việt Nam",
+    "accents": "naïve café, Ångström, İstanbul, Việt Nam",
     "CJK": "你好，世界。こんにちは 안녕하세요 １２３",
     "other scripts": "Привет, мир! مرحبا नमस्ते สวัสดี",
     "emoji": "🙂 👩\u200d👩\u200d👧 🇫🇷 ❤\ufe0f🦙",
@@ -41,7 +41,7 @@ def compare_tokenizers(converted: Model, original: Model) -> SideResult:
     metadata = converted.files.metadata
     if metadata.get("tokenizer.ggml.model") == "gpt2" and metadata.get("tokenizer.ggml.pre", "default") == "default":
         does, fix = "names no pre-tokeniser", "convert it with a current converter, which sets tokenizer.ggml.pre"
-        cause = Cause("tokens", "tokens.pre_tokenizer", "partial", {}, does, "the original's way to split text", fix)
+        cause = Cause("tokens", "tokens.boundaries", "partial", {}, does, "the original's way to split text", fix)
         result.findings.append(file_finding(f"The file {does}, so llama.cpp splits text by a generic rule", cause))
     try:
         theirs, ours = load_tokenizer(converted.files), load_tokenizer(original.files)
@@ -73,14 +73,14 @@ def _compare_tables(found: Vocabulary, needed: Vocabulary) -> Iterator[Finding]:
         does = f"has another text for {counted(len(wrong), 'token')}: {example}"
         yield _finding("vocabulary", does, "the original's vocabulary", _AGAIN, ids=wrong[:16])
     if found.merges is not None and needed.merges is not None and found.merges != needed.merges:
-        merges = enumerate(zip_longest(found.merges, needed.merges))
-        rank, (theirs, ours) = next((rank, pair) for rank, pair in merges if pair[0] != pair[1])
+        rank = first_difference(found.merges, needed.merges)
+        theirs, ours = (merges[rank] if rank < len(merges) else None for merges in (found.merges, needed.merges))
         does = f"has other merges: number {rank:,} of {len(needed.merges):,} is {theirs!r}, not {ours!r}"
         yield _finding("merges", does, "the original's merges, in their order", _AGAIN, rank=rank)
     plain = sorted(((needed.added - found.added) | (needed.special - found.special)) - set(wrong))
     if plain:
         does = f"takes {counted(len(plain), 'special token')} for text, such as {needed.texts[plain[0]]!r}"
-        yield _finding("special", does, "them marked as special", _AGAIN, ids=plain[:16])
+        yield _finding("special_split", does, "them marked as special", _AGAIN, ids=plain[:16])
 
 
 def _compare_markers(found: Vocabulary, needed: Vocabulary) -> Iterator[Finding]:
@@ -107,7 +107,7 @@ def _compare_frames(theirs: Tokenizer, ours: Tokenizer, is_gguf: bool) -> Iterat
             verb, needs = ("puts", "none") if found[name] else ("puts no", f"id {needed[name][0]}")
             does = f"{verb} {name.upper()} {place} a text, where the original puts {needs}"
             key = f"{'tokenizer.ggml.' if is_gguf else ''}add_{name}_token"
-            fault = f"{name}_{'extra' if found[name] else 'missing'}"
+            fault = f"{name}_{'unwanted' if found[name] else 'missing'}"
             yield _finding(fault, does, needs, f"set {key} to {str(bool(needed[name])).lower()}")
 
 
@@ -121,12 +121,12 @@ def _compare_ids(theirs: Tokenizer, ours: Tokenizer, needed: Vocabulary, sentenc
     for label, text in strings.items():
         found, wanted = (each.encode(text, add_special_tokens=False).ids for each in (theirs, ours))
         if found != wanted:
-            start = next(index for index, pair in enumerate(zip_longest(found, wanted)) if pair[0] != pair[1])
+            start = first_difference(found, wanted)
             differing[label] = [
                 [ours.id_to_token(token) for token in ids[start : start + 4]] for ids in (found, wanted)
             ]
     if differing:
-        found, wanted = next(iter(differing.values()))
-        does = f"splits {', '.join(differing)} unlike the original: {found} for {wanted}"
+        pieces, needed_pieces = next(iter(differing.values()))
+        does = f"splits {', '.join(differing)} unlike the original: {pieces} for {needed_pieces}"
         fix = "give it the original's pre-tokeniser and normaliser (tokenizer.ggml.pre in a GGUF file)"
-        yield _finding("pre_tokenizer", does, "the original's way to split text", fix, strings=list(differing))
+        yield _finding("boundaries", does, "the original's way to split text", fix, strings=list(differing))

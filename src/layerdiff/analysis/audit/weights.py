@@ -62,7 +62,7 @@ class WeightAudit:
         if pair.is_bias and not (pair.actual() if pair.converted else pair.expected()).any():
             return  # a bias of zeros is the same as none
         if pair.converted:
-            cause = read_off("bias.extra", "is not in the original", "no such tensor", "leave it out")
+            cause = read_off("bias.other", "is not in the original", "no such tensor", "leave it out")
         else:
             fault = "bias.missing" if pair.is_bias else "weight_source.missing"
             cause = read_off(
@@ -80,7 +80,8 @@ class WeightAudit:
         def others() -> Iterator[tuple[str, Array]]:
             start = actual.reshape(-1)[:_FIRST_VALUES]
             for other, name, size, first in self._candidates:
-                if other is not pair and size >= actual.size and compare_tensor(start, first, pair.types).agrees:
+                fits = other is not pair and size >= actual.size
+                if fits and compare_tensor(start[: first.size], first, pair.types).agrees:
                     yield name, other.expected()
 
         cause = explain_tensor(
@@ -89,7 +90,9 @@ class WeightAudit:
         table = self.converted.graph["embed"].operation.weights()["table"]
         if cause and "source" in cause.params and pair.nodes == ["logits"] and pair.name == table.name:
             does = "also serves as the output head, though the original has a head of its own"
-            return replace(cause, id="weight_source.tied", engine_does=does, fix="write the original's output head")
+            return replace(
+                cause, id="weight_source.tied_head", engine_does=does, fix="write the original's output head"
+            )
         return cause
 
     @cached_property

@@ -16,9 +16,13 @@ from layerdiff.progress import Progress
 _SOURCE = Path(__file__).with_name("bridge.c")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerdiff"
+
+
 def bridge_for(build: Build, progress: Progress) -> Path:
     """The program. It links the build's libraries when it runs, so only changed headers need a new one."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerdiff"
+    cache = cache_folder()
     program = cache / f"llama-cpp-bridge-{_fingerprint(build)}"
     if not program.is_file():
         progress("Compiling the bridge to llama.cpp", 0)

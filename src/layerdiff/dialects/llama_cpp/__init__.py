@@ -17,6 +17,7 @@ from layerdiff.trace.trace import Record, Trace
 
 UNCAPTURED_LOGITS = "logits without capture"
 
+_LOGITS = "result_output"
 _SMALLEST_ROTATION = 64
 _GGML_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
@@ -44,8 +45,22 @@ def translate(trace: Trace, model: Model) -> Translation:
     precision = precision_of(operations, cache_types, rotation, device is not None)
     attention = "with" if "FLASH_ATTN_EXT" in operations else "without"
     notes = [f"llama.cpp ran on {device or 'the CPU'}, {attention} flash attention."] if captured else []
-    uncaptured = [record for record in trace.records if record.name == UNCAPTURED_LOGITS]
-    return Translation(records, precision, notes + _compare_runs(records, uncaptured))
+    if trace.metadata.get("run") == UNCAPTURED_LOGITS:
+        logits = [("logits", _placed(record, trace)) for record in trace.records if record.name == UNCAPTURED_LOGITS]
+        return Translation(logits, precision)
+    if (differ := _runs_differ(trace)) is not None:
+        notes.append(
+            f"A second run without capture gave {'other logits' if differ else 'the same logits, bit for bit'}."
+        )
+    return Translation(records, precision, notes)
+
+
+def uncaptured_run(trace: Trace) -> Trace | None:
+    """The run without capture as a trace of its own, if its logits are not those of the captured run.
+
+    They cannot be judged on the captured tensors: a fused kernel rounds in another way, and that grows with depth.
+    """
+    return replace(trace, metadata={**trace.metadata, "run": UNCAPTURED_LOGITS}) if _runs_differ(trace) else None
 
 
 def _converted(record: Record, node: Node, reader: CallReader) -> Record | None:
@@ -95,11 +110,13 @@ def _cache_type(records: list[Record], part: str, rotated: bool) -> str:
     return "q8_0" if rotated and found in _GGML_TYPES.values() else found
 
 
-def _compare_runs(records: list[tuple[str, Record]], uncaptured: list[Record]) -> list[str]:
-    captured = {record.call: record for name, record in records if name == "logits"}
-    pairs = [(captured[record.call], record) for record in uncaptured if record.call in captured]
-    if not pairs:
-        return []
-    if all(np.array_equal(first.load(), second.load(), equal_nan=True) for first, second in pairs):
-        return ["A second run without capture gave the same logits, bit for bit."]
-    return ["A second run without capture gave other logits."]
+def _runs_differ(trace: Trace) -> bool | None:
+    """Whether the runs with and without capture gave other logits. None where the trace does not hold both."""
+    captured = {record.call: record for record in trace.records if record.name == _LOGITS}
+    uncaptured = [record for record in trace.records if record.name == UNCAPTURED_LOGITS]
+    if not uncaptured:
+        return None
+    return not all(
+        record.call in captured and np.array_equal(captured[record.call].load(), record.load(), equal_nan=True)
+        for record in uncaptured
+    )

@@ -6,6 +6,7 @@ So a tensor is known by its operation, by the weight that it reads and by what i
 
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from layerdiff.graph.node import Graph
 from layerdiff.trace.trace import Record
@@ -162,5 +163,6 @@ class CallReader:
         return replace(source, role=role) if role else None
 
 
+@lru_cache(maxsize=1 << 14)
 def _bare(name: str) -> str:
     return _DECORATION.sub("", name)
