@@ -36,8 +36,18 @@ def make_findings(investigation: Investigation, solved: Sequence[Solved]) -> lis
     ):
         finding.impact = impact
     _join_companions(findings, groups)
+    findings = list(
+        {(tuple(each.nodes), frozenset(cause.id for cause in each.causes)): each for each in findings[::-1]}.values()
+    )[::-1]
     unexplained = _grouped(investigation.unexplained, lambda first, second: _same_mystery(investigation, first, second))
-    findings += [_unexplained(investigation, names) for names in unexplained]
+    for mystery in (_unexplained(investigation, names) for names in unexplained):
+        # Where a fault's numbers cannot be matched in full in every layer, it is still one fault.
+        partial = {cause.id for cause in mystery.causes}
+        if same := next((each for each in findings if each.causes and partial == {each.causes[0].id}), None):
+            same.nodes = sorted({*same.nodes, *mystery.nodes}, key=model.order.__getitem__)
+            same.shape = f"explains only a part of the error at {len(mystery.nodes)} of these nodes"
+        else:
+            findings.append(mystery)
     return sorted(findings, key=lambda finding: model.order[finding.nodes[0]])
 
 

@@ -132,13 +132,19 @@ class HiddenRounding:
         if len(failures) < 0.75 * len(peers) or not all(each.error < _LARGEST_ERROR for each in failures.values()):
             return None
         sample = spread_out(np.array(list(failures)), 4).tolist()
+        agreeing = {
+            node.role: node.name for node in replay.graph if node.name in replay.observed and node.role not in roles
+        }
         for allowance in allowances(replay.precision, replay.store, self.declared):
             results = replace(replay, precision=allowance.precision).judge(sample).values()
             # Rounding spares no token, where most faults grow with the position or skip the first.
             if all(
                 each.ratio < 1.3 and not each.fails and each.row_ratios.min() > 0.2 * each.ratio for each in results
             ):
-                return allowance.note if min(each.ratio for each in results) > 0.3 else None
+                others = replace(replay, precision=allowance.precision).judge(agreeing.values())
+                spared = sum(each.error < each.noise / 10 for each in others.values() if each.noise > 1e-5)
+                plausible = min(each.ratio for each in results) > 0.3 and spared <= len(roles)
+                return allowance.note if plausible else None
         return None
 
     def _shown_at(self, replay: Replay, name: str, failure: Comparison) -> tuple[Allowance, Edit] | None:

@@ -18,13 +18,21 @@ _NEARLY_ALL = 0.75
 
 def refuse_other_weights(case: Case) -> None:
     """Called for a node that no fault explains."""
-    graph, results = case.model, case.results
+    graph, results, observation = case.model, case.results, case.replay.observed[case.target]
+    downstream = set(case.replay.affected((name for name in results if results[name].fails), from_before=True))
+    first = case.target == next(iter(results)) and case.target != "logits" and case.failure.error > 0.7
+    # Nobody cuts rows at so many columns, so this is the width of another model.
+    if first and (32 if case.target == "embed" else 128) < observation.columns < observation.node.width:
+        raise InputError(
+            f"The trace is of another model than --model: {observation.label} is {observation.columns} wide, not "
+            f"{observation.node.width}, and its values are unrelated. Pass the model that the engine ran."
+        )
 
     def failing(kind: type) -> list[bool]:
         changed = (node.name for node in graph if isinstance(node.operation, kind))
-        return [results[name].fails for name in case.replay.frontier(changed)]
+        return [results[name].fails for name in case.replay.frontier(changed) if name not in downstream]
 
-    products, norms = failing(Linear), failing(Norm)
+    products = failing(Linear)
     if not products or np.mean(products) < _NEARLY_ALL:
         return
     stored = {
@@ -37,9 +45,12 @@ def refuse_other_weights(case: Case) -> None:
     if name := _reproduced_by_quantising(case):
         raise InputError(quantised.format(f"rounding the weights to {name} reproduces its numbers"))
 
-    direct = [
-        name for name in results if isinstance(graph[name].operation, Linear) and len(case.replay.region(name)) == 1
-    ]
+    def pinned(kind: type) -> list[str]:
+        return [
+            name for name in results if isinstance(graph[name].operation, kind) and len(case.replay.region(name)) == 1
+        ]
+
+    direct, norms = pinned(Linear), [results[name].fails for name in pinned(Norm)]
     embed = results.get("embed")
     other_table = case.target == "embed" and embed is not None and embed.bad_rows.all()
     if not other_table and (case.target not in direct or len({graph[name].role for name in direct}) < 3):
@@ -47,12 +58,16 @@ def refuse_other_weights(case: Case) -> None:
     sample = [results[name] for name in [*direct, case.target] if results[name].fails]
     errors = np.median([each.error for each in sample])
     even = np.mean([each.bad_rows.mean() > 0.9 and each.bad_channels.mean() > 0.5 for each in sample]) > _NEARLY_ALL
-    norms_differ = bool(direct) and np.mean(norms) > 0.5
-    if even and not norms_differ and _QUANTISATION_ERRORS[0] < errors < _QUANTISATION_ERRORS[1]:
+    norms_differ = bool(norms) and np.mean(norms) > 0.5
+    if (
+        even
+        and not norms_differ
+        and _QUANTISATION_ERRORS[0] < errors < _QUANTISATION_ERRORS[1] / (1 + (True in stored))
+    ):
         raise InputError(
             quantised.format(f"nearly every product is off by about {errors:.1%}, evenly, as quantisation makes it")
         )
-    if other_table and even:
+    if other_table and even and (norms_differ or (not norms and True not in stored)):
         raise InputError(
             "The trace is of another model than --model: its embedding is not this model's for any token, and nearly "
             "every operation with a weight differs. Pass the model that the engine ran."

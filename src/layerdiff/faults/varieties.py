@@ -9,7 +9,7 @@ from layerdiff.graph.attention import Softmax
 from layerdiff.graph.node import Context
 from layerdiff.graph.operations import Linear, Norm
 from layerdiff.graph.rope import Pairing, Rope
-from layerdiff.numerics.formats import FLOAT16, Array, Format
+from layerdiff.numerics.formats import FLOAT16, FLOAT32, Array, Format
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class OddNorm(Norm):
     """The variance is taken about the mean, but the mean stays in the values."""
     raw_variance: bool = False
     """The mean is taken off the values, but not off the variance."""
+    largest_sum: float = np.inf
+    """A larger sum of squares overflows."""
+    normal_format: Format = FLOAT32
+    """What the values are rounded to before the weight is applied."""
 
     @property
     def spanning(self) -> tuple[int, ...]:
@@ -46,9 +50,10 @@ class OddNorm(Norm):
         spread = centred if (self.centred or self.variance_only) and not self.raw_variance else groups
         squares = rounding.at("square", np.square(spread[..., self.summed or slice(None)]))
         mean_square = squares.mean(axis=self.axes, keepdims=True) * (squares.shape[3] / groups.shape[3] / self.divisor)
+        mean_square[mean_square * groups.shape[3] > self.largest_sum] = np.inf
         root = np.sqrt(mean_square) + self.epsilon if self.epsilon_outside else np.sqrt(mean_square + self.epsilon)
         normal: Array = (centred if self.centred else groups) / rounding.at("intermediate", root)
-        return normal
+        return self.normal_format.round(normal)
 
 
 @dataclass(frozen=True)

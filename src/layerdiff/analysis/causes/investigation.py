@@ -114,7 +114,7 @@ class Investigation:
             role = self.model[name].role
             same = [each for each in unexplained if self.model[each].role == role]
             tried = [each for each in same if each in self.unsolved]
-            if name in self.unsolved or len(tried) >= _SEARCHES_FOR_A_ROLE + 2 * (len(same) <= 4):
+            if name in self.unsolved or len(tried) >= _SEARCHES_FOR_A_ROLE + (len(same) == 3):
                 continue
             if tried or not np.isfinite(self.results[name].error):
                 return name

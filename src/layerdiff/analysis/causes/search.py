@@ -13,6 +13,7 @@ from layerdiff.analysis.causes.trial import Trial, loss, row_squares
 from layerdiff.faults.wording import counted
 
 _MOST_FAULTS = 4
+_MOST_SCREENINGS = 7
 _FINALISTS = 8
 _GAIN = 0.25  # the least drop in loss that is worth building on
 _BEYOND_CHANCE = 1000.0  # a wrong cause does not lower the mean square by this factor
@@ -50,7 +51,9 @@ class Search:
     def rivals(self, others: State, suspect: Suspect) -> list[Suspect]:
         """Every suspect that could stand in the place of `suspect`, beside the `others`."""
         before, after = row_squares(self.case.wide.errors([others, (*others, suspect)])).mean(axis=1)
-        doubt = after > before / _BEYOND_CHANCE and not self.case.deep
+        doubt = (
+            after > before / _BEYOND_CHANCE or suspect.tailored or bool(suspect.restrictions)
+        ) and not self.case.deep
         if others not in self._finalists or (doubt and others not in self._thorough):
             self._choose(others, rare=doubt)
         return [score.suspect for score in self._finalists[others]]
@@ -99,7 +102,10 @@ class Search:
             if self.case.reproduces(grown):
                 return grown
             promising = score.loss < current - _GAIN * (1 + len(state) + 2 * self.case.deep)
-            if promising and len(grown) < _MOST_FAULTS and (found := self._descend(grown, rare=rare, width=1)):
+            promising &= len(grown) < _MOST_FAULTS and len(self._finalists) < _MOST_SCREENINGS
+            # Rare faults come in pairs too seldom to pay for looking.
+            further = rare and not any(each.rare for each in grown) and len(tried) == 1 and not state
+            if promising and (found := self._descend(grown, rare=further, width=1)):
                 return found
         return None
 

@@ -41,6 +41,9 @@ class Suspect:
     detail: str = ""
     rare: bool = False
     solved: bool = False
+    lone: bool = False
+    """It spares operations that engines run through the same code."""
+
     families: Mapping[str, Family] = field(default_factory=dict)
     """By role, if it has a fitted number."""
     layers: frozenset[int | None] | None = None

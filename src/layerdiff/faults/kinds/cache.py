@@ -114,7 +114,9 @@ def _wrong_slot(site: Site[Operation]) -> Iterator[Variant]:
             "later calls write one slot late": lambda run: run.positions + (run.calls > 0),
         }
     for onset in site.onsets[:2]:
-        forms[f"the slot wraps round at {onset}"] = partial(wrapped, onset)
+        # A call that wraps round spoils rows that its own earlier tokens read.
+        for size in (onset, *range(-(-onset // 8) * 8, int(site.run.call_stop[onset]), 8))[:5]:
+            forms[f"the slot wraps round at {size}"] = partial(wrapped, size)
         forms[f"the slot stays at {onset - 1}"] = partial(stuck, onset - 1)
     for form, slots in forms.items():
         yield Variant(_holding(site.graph, partial(_written_at, slots)), form, {"form": form}, rare=not site.onsets)

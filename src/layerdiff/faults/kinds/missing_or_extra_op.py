@@ -115,6 +115,7 @@ def _sink(site: Site[Softmax]) -> Iterator[Variant]:
         result: Array = weights / (1 + weights.sum(axis=-1, keepdims=True))
         return result
 
+    yield Variant(change(OddSoftmax, sink=1.0), "a score of 0", {"score": 0})
     yield Variant(change(OddSoftmax, form=plus_one), "1, after the maximum is taken off", rare=True)
 
 

@@ -43,7 +43,7 @@ def _offset(site: Site[Rope | Embed]) -> Iterator[Variant]:
 @fault(
     "position.zero",
     _ON,
-    does="Tokens are treated as being at position 0 (where RoPE does nothing)",
+    does="Positions have no effect: every token is at position 0, or RoPE is skipped",
     needs=_NEEDS,
     fix="make sure that the position reaches the kernel, and that the kernel runs",
 )

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
 from layerdiff.faults.definition import Site, Variant, fault
-from layerdiff.faults.edits import chain, change, rebuild, rounded
-from layerdiff.faults.varieties import OddSoftmax, TiledLinear
+from layerdiff.faults.edits import chain, change, rebuild, rounded, view
+from layerdiff.faults.varieties import OddNorm, OddSoftmax, TiledLinear
 from layerdiff.graph.attention import Attending, Cache, Mix, Scores, Softmax
 from layerdiff.graph.node import Operation
 from layerdiff.graph.operations import Activation, Add, Linear, Norm
@@ -30,6 +31,7 @@ def _overflow(site: Site[Operation]) -> Iterator[Variant]:
     operation = site.operation
     if isinstance(operation, Norm):
         yield Variant(rounded({"square": FLOAT16}), "the squares in the norm", {"in": "squares"})
+        yield Variant(change(OddNorm, largest_sum=FLOAT16.largest), "the norm's sum of squares", {"in": "sum"})
     if not np.isfinite(site.error):
         yield Variant(rounded({"output": FLOAT16}), "the result", {"in": "result"})
         if isinstance(operation, Scores):
@@ -81,16 +83,19 @@ def _rope_angles(site: Site[Rope]) -> Iterator[Variant]:
 @fault(
     "precision.running_sum",
     Linear,
-    does="The product's running sum is rounded to 16 bits after every term",
+    does="The product's running sum is kept in 16 bits",
     needs="a float32 accumulator",
     fix="accumulate in float32",
 )
 def _running_sum(site: Site[Linear]) -> Iterator[Variant]:
-    if site.own and site.error < _SMALL_ERROR and site.node.role != "logits":
-        for each in (FLOAT16, BFLOAT16):
-            for products in (False, True):
-                edit = change(TiledLinear, sum_format=each, rounds_parts=products)
-                yield Variant(edit, f"in {each.name}", {"format": each.name, "products": products}, rare=True)
+    if site.own and site.node.role != "logits":
+        for each in (each for each in (FLOAT16, BFLOAT16) if each.spread < site.error < 100 * each.spread):
+            for tile, parts in product((1, 8, 16, 32, 64), (False, True)):
+                edit = change(TiledLinear, tile=tile, sum_format=each, rounds_parts=parts)
+                detail = (
+                    f"in {each.name}, after every {tile} terms" if tile > 1 else f"in {each.name}, after every term"
+                )
+                yield Variant(edit, detail, {"format": each.name, "tile": tile, "parts": parts}, rare=True)
 
 
 @fault(
@@ -109,6 +114,11 @@ def _narrow(site: Site[Operation]) -> Iterator[Variant]:
         points.append("operand" if isinstance(site.operation, Linear) else "probability")
     if site.own and not isinstance(site.operation, Linear | Attending | Cache | Rope):
         formats += [BFLOAT16, FLOAT16]
+        for each in (BFLOAT16, FLOAT16) if isinstance(site.operation, Norm) else ():
+            edit = chain(change(OddNorm, normal_format=each), view("weight", each.round))
+            yield Variant(
+                edit, f"the norm's weight is applied in {each.name}", {"at": "weight", "format": each.name}, True
+            )
     for point in points if site.error < _SMALL_ERROR else ():
         for each in formats:
             yield Variant(

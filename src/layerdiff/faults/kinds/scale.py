@@ -11,9 +11,9 @@ from layerdiff.faults.edits import (
     before,
     view,
 )
-from layerdiff.graph.attention import Scores
+from layerdiff.graph.attention import Scores, Softmax
 from layerdiff.graph.node import Graph, Node, Operation
-from layerdiff.graph.operations import Add, Embed, Linear, Norm
+from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm
 from layerdiff.numerics.formats import Array
 
 _DISTINCT_ROLES = ("embed", "scores", "attn_out", "ffn_out", "logits")
@@ -74,6 +74,20 @@ def _term(site: Site[Linear | Add | Embed]) -> Iterator[Family]:
         for index, term in enumerate(terms):
             edit = partial(lambda index, value: before(index, _times(value)), index)
             yield Family("factor", edit, (0.5, 2), 1.0, known, {"term": term}, rare=site.evidence is None)
+
+
+@fault(
+    "scale.input",
+    (Softmax, Activation),
+    does="The operation multiplies its input by a constant",
+    needs="the input as it is",
+    fix="find the factor; a softmax with exp2 needs its scores times log2(e)",
+)
+def _input(site: Site[Operation]) -> Iterator[Family]:
+    if site.own:
+        yield Family(
+            "factor", lambda value: before(0, _times(value)), (1 / 8, 0.7, 1.4, 8), 1.0, _known_factors(site.graph)
+        )
 
 
 @fault(

@@ -34,9 +34,8 @@ def _input(site: Site[Operation]) -> Iterator[Variant]:
                 continue
             likely = role in _LIKELY and (not step or role == "out") and (index == 0 or site.own is not None)
             detail = f"{place_text(role, step)} in place of {right.role}"
-            yield Variant(
-                rewire(index, relative(graph, role, step)), detail, {"source": place_text(role, step)}, not likely
-            )
+            params = {"source": place_text(role, step), "input": index}
+            yield Variant(rewire(index, relative(graph, role, step)), detail, params, not likely)
 
 
 @fault(
