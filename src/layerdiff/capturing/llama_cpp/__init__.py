@@ -58,7 +58,8 @@ def run_bridge(
     }
     Recorder(output, engine="llama.cpp", library=str(build.libraries[0].resolve())).close()
     command = [str(program), *(f"{key}={value}" for key, value in settings.items() if value is not None)]
-    status, finished, log = _execute(command, calls, len(calls) * (captured + uncaptured), progress)
+    steps = len(calls) * (captured + uncaptured)
+    status, finished, log = _execute(command, _environment(build), calls, steps, progress)
     if status == _REFUSED:
         raise InputError(
             f"llama.cpp refused {model.name} or its settings ({log or 'no message'}). "
@@ -72,7 +73,7 @@ def run_bridge(
         return ""
     how = f"was stopped by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
     where = f"in forward call {finished % len(calls)}"
-    if finished >= len(calls) * (captured + uncaptured):
+    if finished >= steps:
         where = "after its last forward call"
     elif finished >= len(calls):
         where += " of the run without capture"
@@ -109,15 +110,22 @@ def _settings(build: Build, options: EngineOptions) -> dict[str, object]:
     }
 
 
-def _execute(command: list[str], calls: list[list[int]], steps: int, progress: Progress) -> tuple[int, int, str]:
+def _environment(build: Build) -> dict[str, str]:
+    # The libraries of a copied build still name the old folder, and would run its kernels in place of their own.
+    search_path = os.pathsep.join(filter(None, (str(build.libraries[0].parent), os.environ.get("LD_LIBRARY_PATH"))))
+    # ggml would attach a debugger to print its backtrace.
+    return {"GGML_NO_BACKTRACE": "1", **os.environ, "LD_LIBRARY_PATH": search_path}
+
+
+def _execute(
+    command: list[str], environment: dict[str, str], calls: list[list[int]], steps: int, progress: Progress
+) -> tuple[int, int, str]:
     """The exit status, the number of forward calls that ended, and the last errors that llama.cpp printed."""
     with tempfile.TemporaryFile("w+") as tokens, tempfile.TemporaryFile("w+", errors="replace") as log:
         tokens.writelines(f"{len(call)} {' '.join(map(str, call))}\n" for call in calls)
         tokens.seek(0)
         progress("Running llama.cpp", 0)
         finished = 0
-        # ggml would attach a debugger to print its backtrace.
-        environment = {"GGML_NO_BACKTRACE": "1", **os.environ}
         with subprocess.Popen(command, stdin=tokens, stdout=subprocess.PIPE, stderr=log, env=environment) as process:
             try:
                 for line in process.stdout or ():

@@ -65,9 +65,8 @@ def _compile(build: Build, program: Path) -> None:
     command += [f"-I{folder}" for folder in build.includes]
     command += [*map(str, build.libraries), "-Xlinker", "-rpath", "-Xlinker", str(build.libraries[0].parent)]
     if sys.platform == "linux":
-        # The old kind of search path outranks LD_LIBRARY_PATH, which could swap in another build. And the libraries
-        # may need a newer C++ runtime than the compiler's, which they bring along.
-        command += ["-Wl,--disable-new-dtags", "-Wl,--allow-shlib-undefined"]
+        # The libraries may need a newer C++ runtime than the compiler's, which they bring along.
+        command.append("-Wl,--allow-shlib-undefined")
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         lines = result.stderr.splitlines() or ["no message"]
