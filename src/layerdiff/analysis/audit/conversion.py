@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-import numpy as np
-
 from layerdiff.analysis.audit.findings import file_finding, read_off
 from layerdiff.analysis.audit.pairing import Pair, are_related, pair_tensors
 from layerdiff.analysis.audit.settings import compare_settings
@@ -13,6 +11,7 @@ from layerdiff.analysis.audit.tensors import Comparison
 from layerdiff.analysis.audit.tokens import compare_tokenizers
 from layerdiff.analysis.audit.vocabulary import read_vocabulary
 from layerdiff.analysis.audit.weights import WeightAudit
+from layerdiff.analysis.impact import _impact
 from layerdiff.errors import InputError
 from layerdiff.finding import Finding, Impact, Report
 from layerdiff.graph.evaluate import Evaluator
@@ -57,7 +56,8 @@ def audit_conversion(converted: Model, original: Model, run: Run, runnable: bool
     )
     if logits:
         faulty = any(finding not in tokens.findings for finding in findings)
-        report.notes.append(_cost(_impact(*logits), len(run), faulty))
+        found, needed = (each[:, : min(converted.vocabulary, original.vocabulary)] for each in logits)
+        report.notes.append(_cost(_impact(needed, found), len(run), faulty))
     else:
         report.gaps.append("The cost of the conversion in the output: the two models cannot be run side by side.")
     report.notes += _losses(weights.compared)
@@ -107,19 +107,6 @@ def _short_tables(converted: Model, original: Model) -> Iterator[Finding]:
         does = f"has {converted.longest_input} of the {original.longest_input} positions"
         cause = read_off("weight_layout.shape", does, "a row for each position", "keep the whole table")
         yield file_finding(f"The position embedding {does}", cause, ["embed"])
-
-
-def _impact(converted: Array, original: Array) -> Impact:
-    def log_probabilities(logits: Array) -> Array:
-        shifted = logits[:, : min(converted.shape[1], original.shape[1])].astype(np.float64)
-        shifted -= shifted.max(axis=1, keepdims=True)
-        result: Array = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-        return result
-
-    with np.errstate(all="ignore"):
-        found, needed = log_probabilities(converted), log_probabilities(original)
-        divergence = np.vecdot(np.exp(needed), needed - found).mean()
-    return Impact(max(float(divergence), 0.0), float((found.argmax(axis=1) == needed.argmax(axis=1)).mean()))
 
 
 def _cost(impact: Impact, length: int, faulty: bool) -> str:
