@@ -1,7 +1,8 @@
 """Checks a trace against a model."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,23 @@ _BUDGET_IN_SWEEPS = 40
 _KEPT_WEIGHTS = 1 << 30  # bytes, while causes are searched
 
 
-def check_trace(
+@dataclass(frozen=True)
+class Examination:
+    """A report, with the replays behind it."""
+
+    report: Report
+    reference: Replay
+    """The right graph, pinned to the trace."""
+    imitation: Replay
+    """The same, with every fault that was found."""
+
+
+def check_trace(trace: Trace, model: Model, **options: Any) -> Report:
+    """The report of `examine`."""
+    return examine(trace, model, **options).report
+
+
+def examine(
     trace: Trace,
     model: Model,
     *,
@@ -40,7 +57,7 @@ def check_trace(
     budget: float | None = None,
     crash: str = "",
     progress: Progress = silent,
-) -> Report:
+) -> Examination:
     """`run` stands in where the trace has no tokens, `budget` limits the cause search in seconds, and `crash` says
     how the engine died, if it did."""
     binding = bind(trace, model, run)
@@ -60,7 +77,7 @@ def check_trace(
     doubts += [f"The trace is cut short: {trace.damage}."] if trace.damage else []
     with model.store.keeping(_KEPT_WEIGHTS):
         findings = _diagnose(investigation, replay, hidden, notes, doubts, progress) if investigation.failing else []
-    replay, results = investigation.replay, investigation.results
+    reference, replay, results = replay, investigation.replay, investigation.results
 
     def expected(name: str, rows: Array) -> Array:
         noise = Noise(replay.precision, CAREFUL_SAMPLES)
@@ -83,7 +100,7 @@ def check_trace(
         doubts.append("Nothing beyond the embedding could be judged.")
     verdict: Verdict = "diverges" if findings else "inconclusive" if doubts else "agrees"
     shown = results | {name: investigation.failures[name] for name in blamed & investigation.failures.keys()}
-    return Report(
+    report = Report(
         verdict,
         f"{checked} tensor{'s' * (checked != 1)} checked at {replay.precision} · {describe_run(replay)}",
         findings,
@@ -100,6 +117,7 @@ def check_trace(
         binding.run.tokens.tolist(),
         binding.run.call_lengths.tolist(),
     )
+    return Examination(report, replace(reference, precision=replay.precision), replay)
 
 
 def _sweep(

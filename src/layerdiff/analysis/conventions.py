@@ -17,6 +17,7 @@ from layerdiff.numerics.formats import Array
 
 _QUERY_ROLES = ("q", "q_norm", "q_rope")
 _KEY_ROLES = ("k", "k_norm", "k_rope", "k_cache")
+_CONSTANTS = ("scale.constant", "norm.divisor")
 OTHER_LAYOUT = (
     "Q and K are both laid out for the other RoPE pairing than in the model file, which gives the same scores."
 )
@@ -53,9 +54,7 @@ def other_rope_layout(replay: Replay, results: Mapping[str, Comparison]) -> dict
 def folded_scales(solved: list[Solved], model: Replay) -> list[Solved]:
     """Constants on Q, K and the scores that cancel: the score scale was applied at another point."""
     roles = {*_QUERY_ROLES, *_KEY_ROLES, "scores"}
-    scales = [
-        each for each in solved if each.suspect.fault.id == "scale.constant" and each.suspect.edits.keys() <= roles
-    ]
+    scales = [each for each in solved if each.suspect.fault.id in _CONSTANTS and each.suspect.edits.keys() <= roles]
     if len(scales) < 2:
         return []
     layers = [{model.graph[name].layer for name in each.changed} for each in scales]

@@ -10,6 +10,7 @@ from layerdiff.analysis.causes.investigation import Investigation, Solved
 from layerdiff.analysis.causes.suspect import Suspect, changes_of
 from layerdiff.analysis.error_shape import describe_error, describe_rows
 from layerdiff.analysis.impact import measure_impacts
+from layerdiff.analysis.judge import LINE_LIMIT
 from layerdiff.faults.wording import counted
 from layerdiff.finding import Cause, Extent, Finding, Status
 from layerdiff.graph.evaluate import Evaluator
@@ -131,9 +132,10 @@ def _explained(investigation: Investigation, group: list[Solved]) -> Finding:
     if suspect.heads:
         parts.append(f"only in {counted('head', suspect.heads)}")
     captured = replay.observed[lead.target].rows
-    parts.append(
-        suspect.rows.text if suspect.rows else describe_rows(captured[lead.before.bad_rows], captured, replay.run)
-    )
+    if suspect.rows:
+        parts.append(suspect.rows.text)
+    elif lead.before.row_ratios[lead.before.bad_rows.argmax()] > 2 * LINE_LIMIT:  # a faint error has no sharp edge
+        parts.append(describe_rows(captured[lead.before.bad_rows], captured, replay.run))
     rows = np.flatnonzero(suspect.rows.select(replay.run)) if suspect.rows else None
     scope = Extent(
         ", ".join(part for part in parts if part != "at every position"),

@@ -111,14 +111,17 @@ class HiddenRounding:
     notes: list[str] = field(default_factory=list)
     _adopted: list[Edit] = field(default_factory=list)
 
-    def find(self, replay: Replay, failures: Mapping[str, Comparison]) -> Precision:
+    def find(self, replay: Replay, failures: Mapping[str, Comparison], thorough: bool) -> Precision:
         """The replay's precision, with one more allowance if the errors show its pattern."""
         smallest: dict[str, str] = {}
         for name in sorted(failures, key=lambda name: failures[name].error):
-            if failures[name].error < _LARGEST_ERROR:
+            ratios = failures[name].row_ratios
+            # Rounding seldom spares a token, so uneven errors are looked at only once no fault explains them.
+            even = ratios.min() > 0.02 * np.median(ratios)
+            if failures[name].error < _LARGEST_ERROR and (even or thorough):
                 smallest.setdefault(replay.graph[name].role, name)
         for name in list(smallest.values())[:_MOST_NODES]:
-            if found := self._shown_at(replay, name, failures[name]):
+            if found := self._shown_at(replay, name, failures[name], thorough):
                 allowance, imitation = found
                 self._adopted.append(imitation)
                 self.notes.append(f"{allowance.note}: the error at {name} has the pattern of that rounding.")
@@ -147,16 +150,19 @@ class HiddenRounding:
                 return allowance.note if plausible else None
         return None
 
-    def _shown_at(self, replay: Replay, name: str, failure: Comparison) -> tuple[Allowance, Edit] | None:
+    def _shown_at(
+        self, replay: Replay, name: str, failure: Comparison, thorough: bool
+    ) -> tuple[Allowance, Edit] | None:
         region = replay.region(name)
         rows = replay.observed[name].rows
-        rows = rows[:24] if len(region) > 40 else spread_out(rows, 32)
+        bad = rows[failure.bad_rows] if failure.bad_rows.mean() < 0.7 and failure.ratio > 12 else rows
+        rows = bad[: 32 if thorough else 12] if len(region) > 40 else spread_out(bad, 32)
         columns = column_limit(replay, name, failure.bad_channels)
         trial = Trial(replay, name, rows, region, Deadline.after(np.inf), columns)
         options = [
             (allowance, imitation)
             for allowance in allowances(replay.precision, replay.store, self.declared)
-            if _may_explain(allowance.precision, replay.precision, failure, len(region))
+            if _may_explain(allowance.precision, replay.precision, failure, len(region), thorough)
             for imitation in allowance.imitations
         ]
         edits = [*self._adopted, *(imitation for _, imitation in options)]
@@ -173,11 +179,11 @@ class HiddenRounding:
         return options[int(np.argmax(strengths))] if max(strengths) > 0 else None
 
 
-def _may_explain(looser: Precision, current: Precision, failure: Comparison, region_size: int) -> bool:
+def _may_explain(looser: Precision, current: Precision, failure: Comparison, region_size: int, thorough: bool) -> bool:
     """Imitating partial sums is slow, so it is tried only on errors of the size that they make."""
     if looser.at("partial_sum") == current.at("partial_sum") and looser.tile == current.tile:
         return True
-    return failure.ratio < 12 and (region_size < 40 or looser.tile >= 32)
+    return failure.ratio < 12 and (region_size < 4 or (thorough and (region_size < 40 or looser.tile >= 32)))
 
 
 def _resemblance(error: Array, effect: Array) -> float:

@@ -32,6 +32,8 @@ class Yardstick:
     """`[rows, columns]`"""
     spread: Array
     """`[rows, columns]`, the standard deviation."""
+    norms: Array
+    """`[rows]`, the L2 norm of what is expected; 1 for a row of zeros, whose error is then absolute."""
     row_noise: Array
     """`[rows]`, relative L2."""
 
@@ -63,39 +65,52 @@ class Comparison:
 
 
 def row_scale(expected: Array) -> Array:
-    """A size `[rows, 1]` to divide by, so that squares stay within float32."""
-    scale: Array = np.abs(expected).max(axis=-1, keepdims=True)
-    return np.where(np.isfinite(scale) & (scale > _TINY), scale, np.float32(1))
+    """A size `[rows, 1]` to divide by, so that squares stay within float32: the row's L2 norm, where it has one."""
+    scale: Array = np.sqrt(np.vecdot(expected, expected))[:, None]
+    if not (scale.min() > 1e-15 and scale.max() < np.inf):
+        finite = np.nan_to_num(expected, posinf=0, neginf=0).astype(np.float64)
+        scale = np.linalg.norm(finite, axis=1, keepdims=True)
+        scale = np.where(scale > _TINY, scale, 1).clip(max=1e38).astype(np.float32)
+    return scale
 
 
-def sample_variance(lanes: Array, scale: Array, judged: Array | None) -> Array:
-    """The mean square `[rows, columns]` of the noisy lanes' distance from lane 0, over `scale` squared."""
+def sample_variance(lanes: Array, scale: Array, lanes_in_all: int) -> Array:
+    """These lanes' share `[rows, columns]` of the mean square distance from lane 0, over `scale` squared."""
     distance = lanes[1:] - lanes[0]
-    distance /= scale
+    distance *= 1 / (scale * np.float32(np.sqrt(lanes_in_all)))
     variance: Array = np.einsum("sij,sij->ij", distance, distance)
-    variance /= len(distance)
-    if judged is not None:
-        variance *= judged
-    if not np.isfinite(variance.sum()):
-        variance[~np.isfinite(variance)] = 0
     return variance
 
 
-def make_yardstick(expected: Array, variance: Array, scale: Array, judged: Array | None) -> Yardstick:
-    """Pool the few draws of each value with those of its row and its channel."""
+def make_yardstick(
+    expected: Array, variance: Array, scale: Array, storage: tuple[float, float], judged: Array | None
+) -> Yardstick:
+    """Add the rounding of the value itself, and pool the few draws of each value with its row's and its channel's."""
     rows, columns = variance.shape
-    row_energy = variance.sum(axis=1)
-    profile = (columns / (row_energy + _TINY)).clip(max=1e30) @ variance / rows
+    relative, absolute = storage
+    own = expected * (np.float32(relative) / scale)
+    own *= own
+    variance += own
+    if absolute:
+        variance += np.square(np.float32(absolute) / scale)
+    if judged is not None:
+        variance *= judged
+    row_energy = variance @ np.ones(columns, np.float32)
+    if not np.isfinite(row_energy.sum()):
+        variance[~np.isfinite(variance)] = 0
+        row_energy = variance.sum(axis=1)
+    profile = np.float32(columns / rows) / (row_energy + _TINY) @ variance
     # With few rows, a channel's own draws can all be small by chance.
-    profile = np.maximum(profile, max(float(np.median(profile[:: columns // 512 + 1])), 0.05))
+    sample = np.sort(profile[:: columns // 128 + 1])
+    profile = np.maximum(profile, max(sample[len(sample) // 2], 0.05))
     counts = columns if judged is None else np.maximum(judged.sum(axis=1), 1)
-    level = (variance @ (1 / profile) / counts).astype(np.float32)
-    spread = np.multiply.outer(level, profile)
+    spread = np.multiply((variance @ (1 / profile) / counts).astype(np.float32)[:, None], profile, out=own)
     np.maximum(spread, variance, out=spread)
     np.sqrt(spread, out=spread)
     spread *= scale
     spread += _TINY
-    return Yardstick(expected, spread, np.sqrt(row_energy) / _row_norms(expected, scale, judged))
+    norms = scale[:, 0] if judged is None else row_scale(np.where(judged, expected, 0))[:, 0]
+    return Yardstick(expected, spread, norms, np.sqrt(row_energy) * scale[:, 0] / norms)
 
 
 def whitened(observed: Array, expected: Array, spread: Array) -> Array:
@@ -123,10 +138,10 @@ def compare(observed: Array, yardstick: Yardstick, judged: Array | None = None) 
         difference[~judged] = 0
         values = observed[judged]
         row_counts, channel_counts = judged.sum(axis=1), judged.sum(axis=0)
-    row_sums = squares.sum(axis=1)
+    row_sums = squares @ np.ones(columns, np.float32)
     row_ratios = np.sqrt(row_sums / np.maximum(row_counts, 1))
-    channel_ratios = np.sqrt(squares.sum(axis=0) / np.maximum(channel_counts, 1))
-    row_worst = np.sqrt(squares.max(axis=1))
+    channel_ratios = np.sqrt(np.ones(rows, np.float32) @ squares / np.maximum(channel_counts, 1))
+
     ratio = float(np.sqrt(row_sums.sum() / max(row_counts.sum(), 1)))
     # With one row, a channel is a single value.
     channel_limit = LINE_LIMIT + (VALUE_LIMIT - LINE_LIMIT) / channel_counts.clip(1)
@@ -134,21 +149,20 @@ def compare(observed: Array, yardstick: Yardstick, judged: Array | None = None) 
         ratio / whole_limit(rows),
         float(row_ratios.max()) / LINE_LIMIT,
         float((channel_ratios / channel_limit).max()),
-        float(row_worst.max()) / VALUE_LIMIT,
+        float(np.sqrt(squares.max())) / VALUE_LIMIT,
     )
     bad_rows, bad_channels = np.zeros(rows, bool), np.zeros(columns, bool)
     if excess > 1:
-        bad_rows = (row_ratios > whole_limit(10**9)) | (row_worst > LINE_LIMIT)
+        bad_rows = (row_ratios > whole_limit(10**9)) | (squares.max(axis=1) > LINE_LIMIT**2)
         bad_channels = np.sqrt(squares[bad_rows].mean(axis=0)) > whole_limit(int(bad_rows.sum()))
         if not bad_channels.any():
             bad_channels = squares.max(axis=0) > LINE_LIMIT**2
 
-    scale = row_scale(expected)
-    linf = float(np.abs(difference).max())
-    difference /= scale
-    row_errors = np.sqrt(np.einsum("ij,ij->i", difference, difference)).astype(np.float64)
+    linf = float(np.maximum(difference.max(), -difference.min()))
+    difference *= 1 / yardstick.norms[:, None]
+    row_errors = np.sqrt(np.vecdot(difference, difference)).astype(np.float64)
     return Comparison(
-        error=_root_mean_square(row_errors / _row_norms(expected, scale, judged)),
+        error=_root_mean_square(row_errors),
         noise=_root_mean_square(yardstick.row_noise),
         ratio=ratio,
         excess=excess,
@@ -157,20 +171,13 @@ def compare(observed: Array, yardstick: Yardstick, judged: Array | None = None) 
         bad_rows=bad_rows,
         bad_channels=bad_channels,
         judged=bool(values.size),
-        l2=float(np.linalg.norm(row_errors * scale[:, 0])),
+        l2=float(np.linalg.norm(row_errors * yardstick.norms)),
         linf=linf,
         minimum=float(values.min()) if values.size else np.nan,
         maximum=float(values.max()) if values.size else np.nan,
-        mean=float(values.mean()) if values.size else np.nan,
+        mean=float(values.sum()) / values.size if values.size else np.nan,
     )
 
 
-def _row_norms(expected: Array, scale: Array, judged: Array | None) -> Array:
-    """The L2 norm of each row over `scale`; 1 for a row of zeros, whose error is then absolute."""
-    scaled = expected / scale if judged is None else np.where(judged, expected / scale, 0)
-    norms: Array = np.sqrt(np.einsum("ij,ij->i", scaled, scaled))
-    return np.where(norms > 0, norms, 1)
-
-
 def _root_mean_square(values: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
+    return float(np.linalg.norm(values.astype(np.float64)) / np.sqrt(len(values)))

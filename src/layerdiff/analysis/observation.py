@@ -43,12 +43,12 @@ class Observation:
     def format(self) -> Format:
         """The narrowest format that the declared type or the values themselves show."""
         values = self.load()
-        sample = values.reshape(-1)[:: max(values.size // 4096, 1) | 1]
+        sample = values.reshape(-1)[:: max(values.size // 512, 1) | 1]
         sample = sample[np.isfinite(sample) & (sample != 0)]
         if self.node.role == "scores":
             sample = sample[sample > _MASKED_BELOW]
         declared = _DECLARED.get(self.type, FLOAT32)
-        if len(np.unique(sample[:64])) < 6:  # constants fit any format
+        if len(set(sample[:64].tolist())) < 6:  # constants fit any format
             return declared
         shown = _printed_format(sample, self.step) if self.step else narrowest_format(np.ascontiguousarray(sample))
         return min(declared, shown, key=lambda each: each.bits)
@@ -86,7 +86,7 @@ class Observation:
         """Mask values: hugely negative, and (unlike the scores of a broken engine) not varied in size."""
         low: Array = scores < _MASKED_BELOW
         finite = scores[low & np.isfinite(scores)]
-        if finite.size and finite.min() < 1.2 * finite.max() and (scores > -_MASKED_BELOW).any():
+        if finite.size and finite.min() / 1.2 < finite.max() and (scores > -_MASKED_BELOW).any():
             return scores < -1e8
         return low
 

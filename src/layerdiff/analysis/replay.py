@@ -104,10 +104,13 @@ class Replay:
                 observation = self.observed[name]
                 judged = observation.judged(wanted[name])
                 with np.errstate(all="ignore"):
-                    lanes = noise.stored(lanes[..., : observation.columns], observation.format, observation.step)
+                    lanes = lanes[..., : observation.columns]
                     scale = row_scale(lanes[0])
-                    sums[name] = sample_variance(lanes, scale, judged) / passes + sums.get(name, 0)
-                    yardstick = make_yardstick(lanes[0], sums.pop(name), scale, judged) if index == passes - 1 else None
+                    variance = sample_variance(lanes, scale, lanes_in_all=at_once * passes)
+                    sums[name] = variance + sums[name] if index else variance
+                    storage = noise.storage_error(observation.format, observation.step)
+                    last = index == passes - 1
+                    yardstick = make_yardstick(lanes[0], sums.pop(name), scale, storage, judged) if last else None
                 if yardstick:
                     yield name, yardstick
 

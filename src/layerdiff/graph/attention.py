@@ -78,16 +78,19 @@ class Softmax(Operation):
     """The number of most recent keys that a query sees, its own included."""
     visibility: Visibility | None = None
     """Takes the place of the causal mask and the window."""
+    sees_later_keys: bool = False
 
     @property
     def looks_ahead(self) -> bool:
-        return self.visibility is not None
+        return self.sees_later_keys
 
     def visible(self, run: Run, rows: Array, keys: int) -> Array:
         """`[rows, keys]`"""
         query, key = rows[:, None], np.arange(keys)
         if self.visibility:
-            seen: Array = self.visibility(run, query, key) & (key < run.call_stop[query])
+            seen: Array = self.visibility(run, query, key) & (
+                key < (run.call_stop[query] if self.sees_later_keys else query + 1)
+            )
         else:
             seen = (key <= query) & (key > query - (self.window or len(run)))
         return seen

@@ -110,6 +110,10 @@ def _compute(
     lanes, parts, total = np.empty(count, np.intp), [], 0
     for version, members in groups:
         sources = [live[source].lanes for source in version.inputs]
+        if len(members) == 1:
+            parts.append(_apply(version, context, live, [None if each is None else each[members] for each in sources]))
+            lanes[members], total = total, total + 1
+            continue
         # Variants that read the same lanes of every input are computed once.
         signature = np.zeros(len(members), np.int64)
         for source in sources:
@@ -127,7 +131,9 @@ def _compute(
 def _hand_on(step: Step, value: _Value | None, pin: Pin | None, keys: int, rounding: Rounding) -> _Value:
     """What later nodes read: the computed value, rounded, with its pinned part in place."""
     needed = step.needed
-    rows = needed[:0] if pin is None else needed[np.isin(needed, pin.rows)]
+    rows = (
+        needed[:0] if pin is None else needed if np.array_equal(needed, pin.rows) else needed[np.isin(needed, pin.rows)]
+    )
     if pin is not None and pin.complete and len(rows) == len(needed):
         return _Value(needed, pin.pinned(rows, keys, rounding)[0], None)
     assert value is not None

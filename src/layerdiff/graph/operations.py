@@ -49,7 +49,7 @@ class Linear(Operation):
         result = np.empty((len(flat), outputs), np.float32)
         start = 0
         for block in self.weight.blocks(context.store, outputs):
-            np.matmul(flat, block.T, out=result[:, start : start + len(block)])
+            _multiply(flat, block, result[:, start : start + len(block)])
             start += len(block)
         product = rounding.terms("partial_sum", result.reshape(*values.shape[:-1], outputs), flat.shape[-1])
         if self.bias is None:
@@ -57,6 +57,17 @@ class Linear(Operation):
         bias = self.bias.read(context.store)[None, None, :outputs]
         biased: Array = rounding.at("intermediate", product) + rounding.at("weight", bias)
         return biased
+
+
+def _multiply(rows: Array, weight: Array, result: Array) -> None:
+    """BLAS repacks the weight for each product, which for few rows costs more than the arithmetic."""
+    if len(rows) <= 4:
+        for row, target in zip(rows, result, strict=True):
+            np.matmul(weight, row, out=target)
+    elif len(rows) <= 96:
+        result[:] = (weight @ rows.T).T
+    else:
+        np.matmul(rows, weight.T, out=result)
 
 
 @dataclass(frozen=True)

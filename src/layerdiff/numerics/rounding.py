@@ -109,9 +109,15 @@ class Noise(Rounding):
         return self._add(frequencies, frequencies * roundings * 2.0**-24)
 
     def stored(self, values: Array, number_format: Format, step: float = 0.0) -> Array:
-        values = self._jitter(values, max(number_format.spread, self.precision.working.spread))
-        step = max(step, number_format.smallest, self.precision.working.smallest)
-        return self._add(values, np.float32(step / math.sqrt(12))) if step else values
+        relative, absolute = self.storage_error(number_format, step)
+        values = self._jitter(values, relative)
+        return self._add(values, np.float32(absolute)) if absolute else values
+
+    def storage_error(self, number_format: Format, step: float) -> tuple[float, float]:
+        """The relative and the absolute standard deviation that storing or printing adds."""
+        working = self.precision.working
+        relative = max(number_format.spread, working.spread, _SMALLEST_SPREAD)
+        return relative, max(step, number_format.smallest, working.smallest) / math.sqrt(12)
 
     def _summing(self, point: Point, count: int) -> float:
         """Relative error of a sum taken term by term, the worst order in use."""

@@ -71,13 +71,13 @@ def _combinations(fault: Fault, by_role: dict[str, Variant | Family]) -> Iterato
         first = next(iter(chosen.values()))
         # Faults are mostly in shared code, so of many operations that could have one, a single one is less likely.
         rare = all(each.rare for each in chosen.values()) if index == 0 else any(each.rare for each in chosen.values())
-        lone = len(roles) == 1 < len(by_role)
+        twins = 1 if fault.id == "scale.constant" else len(by_role)
         if isinstance(first, Family):
             families = {role: each for role, each in chosen.items() if isinstance(each, Family)}
-            yield Suspect(fault, {}, first.params, rare=rare, lone=lone, families=families).at(first.grid[0])
+            yield Suspect(fault, {}, first.params, rare=rare, twins=twins, families=families).at(first.grid[0])
         else:
             edits = {role: each.edit for role, each in chosen.items() if isinstance(each, Variant)}
-            yield Suspect(fault, edits, first.params, first.detail, rare, first.solved, lone)
+            yield Suspect(fault, edits, first.params, first.detail, rare, first.solved, twins)
 
 
 def row_scopes(run: Run, onsets: Sequence[int]) -> list[Rows]:

@@ -107,10 +107,25 @@ class Case:
         )
         return Trial(self.replay, self.target, rows, self.focus, self.deadline, self.columns)
 
-    def screen(self, start: int, count: int = 6) -> Trial:
+    def glance(self, start: int) -> Trial:
+        """The fewest rows of a deep region that say anything: most suspects are far off even on these."""
+        rows = self.replay.observed[self.target].rows
+        first = self.bad_rows[0] if self.sudden and start else start
+        rows = rows[rows >= first]
+        return Trial(
+            self.replay,
+            self.target,
+            rows[rows < max(first + 3, rows[0] + 1)],
+            self.focus,
+            self.deadline,
+            self.columns,
+            start,
+        )
+
+    def screen(self, start: int) -> Trial:
         """A few wrong rows. In a deep region they are the first, since every row before them costs as much."""
         ratios = self.failure.row_ratios[self.failure.bad_rows]
-        count *= 1 if np.median(ratios) > _FAINT else 2 if self.deep else 4
+        count = 6 if np.median(ratios) > _FAINT else 12 if self.deep else 24
         if self.deep:
             rows = self.bad_rows[self.bad_rows < self.bad_rows[0] + count]
         else:

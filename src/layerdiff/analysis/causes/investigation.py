@@ -98,7 +98,7 @@ class Investigation:
         """Loosen the precision where the errors carry the pattern of some harmless rounding."""
         replay = self.replay.edited(case.wide.changes(state)) if case else self.replay
         errors = {case.target: case.measure(state)} if case else {name: self.results[name] for name in self.unexplained}
-        precision = self._hidden.find(replay, errors)
+        precision = self._hidden.find(replay, errors, thorough=case is not None)
         if precision == self.replay.precision:
             return False
         self.replay = replace(self.replay, precision=precision)
@@ -152,7 +152,7 @@ class Investigation:
                 explanations = explain(search, state, witnesses, hinted)
                 if not any(each.vague for each in explanations) and self._accept(search, explanations):
                     return
-            elif search.best and self._allow_hidden_rounding(case, search.best):
+            elif any(self._allow_hidden_rounding(case, each) for each in dict.fromkeys([search.best, ()])):
                 return
         refuse_other_weights(case)
         self.unsolved[target] = self._partial(search) if not state else Unsolved((), np.nan, {})

@@ -15,7 +15,7 @@ _FITTED_FAMILIES = 5
 _FIT_STEPS = 7
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Score:
     suspect: Suspect
     loss: float
@@ -27,8 +27,12 @@ class Score:
     """The mean square of its effect, in units of noise."""
 
 
-def rank(trial: Trial, state: State, suspects: Sequence[Suspect], *, fitted: bool = False) -> list[Score]:
-    """Score each suspect on top of `state`, best first. Unless they are `fitted` already, families are searched."""
+def rank(
+    trial: Trial, state: State, suspects: Sequence[Suspect], *, fitted: bool = False, rough: bool = False
+) -> list[Score]:
+    """Score each suspect on top of `state`, best first. Unless they are `fitted` already, families are searched;
+    if `rough`, only by interpolation.
+    """
     base = trial.errors([state])[0]
     members: list[tuple[int, Suspect]] = []
     for index, suspect in enumerate(suspects):
@@ -48,10 +52,27 @@ def rank(trial: Trial, state: State, suspects: Sequence[Suspect], *, fitted: boo
     starts = {index: _interpolate(suspects[index], curve, base) for index, curve in curves.items()}
     promising = sorted(starts, key=lambda index: starts[index].loss)[:_FITTED_FAMILIES]
     promising = [index for index in promising if starts[index].loss < loss(base) - 0.05]
+    if rough:
+        return sorted((scores | starts).values(), key=lambda score: score.loss)
     # An interpolated score is a guess, so a family that is not fitted must not lead.
     scores |= {index: replace(start, loss=max(start.loss, loss(base))) for index, start in starts.items()}
     scores |= zip(promising, fit(trial, state, [starts[index].suspect for index in promising], base), strict=True)
     return sorted((scores[index] for index in sorted(scores)), key=lambda score: round(score.loss, 4))
+
+
+def shortlist(glance: Trial, state: State, suspects: Sequence[Suspect], count: int) -> list[Suspect]:
+    """Those worth more rows, judged on a few: the best, the best aligned, and any that these rows say little about."""
+    scores = rank(glance, state, suspects, rough=True)
+    base = glance.errors([state])[0]
+    floor = float(row_squares(base).mean())
+    if scores[0].loss < loss(base) / 3 and floor > 1000:  # far from noise, and one suspect all but closes the gap
+        return [score.suspect for score in scores[:count] if score.loss < 0.8 * loss(base)]
+    kept = {*scores[:count], *sorted(scores, key=lambda score: -score.alignment)[: count // 3]}
+    return [
+        score.suspect
+        for score in scores
+        if score in kept or score.effect < min(floor / 8, 0.5) or (floor < 9 and score.square < floor + 2)
+    ]
 
 
 def fit(trial: Trial, state: State, suspects: Sequence[Suspect], base: Array) -> list[Score]:

@@ -7,16 +7,24 @@ import numpy as np
 
 from layerdiff.analysis.causes.candidates import head_scopes, layer_scopes, row_scopes
 from layerdiff.analysis.causes.case import Case
-from layerdiff.analysis.causes.ranking import Score, rank, tidy
+from layerdiff.analysis.causes.ranking import Score, rank, shortlist, tidy
 from layerdiff.analysis.causes.suspect import Rows, State, Suspect
 from layerdiff.analysis.causes.trial import Trial, loss, row_squares
 from layerdiff.faults.wording import counted
 
 _MOST_FAULTS = 4
 _MOST_SCREENINGS = 7
+_SHORTLIST = 18
 _FINALISTS = 8
 _GAIN = 0.25  # the least drop in loss that is worth building on
 _BEYOND_CHANCE = 1000.0  # a wrong cause does not lower the mean square by this factor
+
+
+def _suits_one_layer(suspect: Suspect, case: Case) -> bool:
+    """Within a layer, a weight goes wrong by itself, and an operation together with its twins."""
+    by_itself = suspect.fault.kind in ("weight_layout", "weight_source", "bias") and len(suspect.edits) == 1
+    in_layers = any(role not in case.model for role in suspect.edits)
+    return in_layers and not suspect.rare and (by_itself or not suspect.partial)
 
 
 @dataclass
@@ -30,7 +38,7 @@ class Search:
     effects: dict[str, float] = field(default_factory=dict)
     """For each fault that was tried, the largest effect of any variant, in units of noise."""
     _finalists: dict[State, list[Score]] = field(default_factory=dict)
-    _thorough: set[State] = field(default_factory=set)
+    _tiers: dict[State, int] = field(default_factory=dict)
     _suspects: dict[State, list[Suspect]] = field(default_factory=dict)
     _screens: dict[int, Trial] = field(default_factory=dict)
 
@@ -41,22 +49,20 @@ class Search:
         if hinted := self._from_hints(hints):
             if case.reproduces(hinted):
                 return hinted
-            if found := self._descend(hinted, rare=False, width=1):
+            if found := self._descend(hinted, 0):
                 return found
-        found = self._descend((), rare=False, width=1)
-        if not found and case.deep:
-            found = self._layer_by_layer()
-        return found or self._descend((), rare=True, width=1 if case.deep else 3)
+        if case.deep:
+            return self._descend((), 0) or self._descend((), 1) or self._layer_by_layer() or self._descend((), 2)
+        return self._descend((), 0) or self._descend((), 2, width=3)
 
     def rivals(self, others: State, suspect: Suspect) -> list[Suspect]:
         """Every suspect that could stand in the place of `suspect`, beside the `others`."""
         before, after = row_squares(self.case.wide.errors([others, (*others, suspect)])).mean(axis=1)
-        doubt = (
-            after > before / _BEYOND_CHANCE or suspect.tailored or bool(suspect.restrictions)
-        ) and not self.case.deep
-        if others not in self._finalists or (doubt and others not in self._thorough):
-            self._choose(others, rare=doubt)
-        return [score.suspect for score in self._finalists[others]]
+        if self.case.deep:
+            tier = int(after > before / _BEYOND_CHANCE**0.5)
+        else:
+            tier = 2 * (after > before / _BEYOND_CHANCE or suspect.tailored or bool(suspect.restrictions))
+        return [score.suspect for score in self._choose(others, tier)]
 
     def _loss(self, state: State) -> float:
         return loss(self.case.wide.errors([state])[0])
@@ -88,9 +94,9 @@ class Search:
         self._note(state, current)
         return state
 
-    def _descend(self, state: State, *, rare: bool, width: int) -> State | None:
+    def _descend(self, state: State, tier: int, width: int = 1) -> State | None:
         current, tried = self._loss(state), set()
-        finalists = self._choose(state, rare)
+        finalists = self._choose(state, tier)
         for score in finalists:
             if len(tried) == width or score.loss > current - (_GAIN if state else 0.02):
                 break
@@ -104,8 +110,8 @@ class Search:
             promising = score.loss < current - _GAIN * (1 + len(state) + 2 * self.case.deep)
             promising &= len(grown) < _MOST_FAULTS and len(self._finalists) < _MOST_SCREENINGS
             # Rare faults come in pairs too seldom to pay for looking.
-            further = rare and not any(each.rare for each in grown) and len(tried) == 1 and not state
-            if promising and (found := self._descend(grown, rare=further, width=1)):
+            further = tier if not score.suspect.rare and len(tried) == 1 and not state else 0
+            if promising and (found := self._descend(grown, further)):
                 return found
         return None
 
@@ -126,20 +132,19 @@ class Search:
             self._screens[start] = self.case.screen(start)
         return self._screens[start]
 
-    def _choose(self, state: State, rare: bool) -> list[Score]:
+    def _choose(self, state: State, tier: int) -> list[Score]:
         """The finalists on top of `state`, best first."""
-        if state in self._finalists and (not rare or state in self._thorough):
+        done = self._tiers.get(state, -1)
+        if done >= tier:
             return self._finalists[state]
         case, known = self.case, self._finalists.get(state, [])
-        pool = [
-            each
-            for each in self._all(state)
-            if (each.rare and rare) or (not each.rare and state not in self._finalists)
-        ]
+        pool = [each for each in self._all(state) if done < each.tier(case.deep) <= tier]
         finalists = list(known)
-        for start in case.starts if rare or not case.deep else case.starts[:1]:
-            scores = rank(self._screen(start), state, pool)
+        for start in case.starts if len(self._finalists) < 2 or not case.deep else case.starts[:1]:
+            worthy = shortlist(case.glance(start), state, pool, _SHORTLIST) if case.deep and pool else pool
+            scores = rank(self._screen(start), state, worthy)
             if not state:
+                self.effects |= {each.fault.id: np.inf for each in set(pool) - set(worthy)}
                 for score in scores:
                     fault_id = score.suspect.fault.id
                     effect = np.inf if score.suspect.family and case.bad_rows[-1] > 0 else score.effect
@@ -148,8 +153,7 @@ class Search:
             if min((score.square for score in finalists), default=np.inf) < 2:
                 break
         self._finalists[state] = sorted(finalists, key=lambda score: round(score.loss, 3))
-        if rare:
-            self._thorough.add(state)
+        self._tiers[state] = tier
         return self._finalists[state]
 
     def _settle(self, state: State, scores: list[Score], screen: Trial) -> list[Score]:
@@ -211,15 +215,16 @@ class Search:
     def _layer_by_layer(self) -> State | None:
         """In a deep region, a fault of one layer can look nothing like the same fault in all."""
         case = self.case
-        screen = case.screen(case.starts[0], count=3)
-        pool = [each for each in self._all(()) if not each.rare and any(role not in case.model for role in each.edits)]
+        screen = case.glance(case.starts[0])
+        pool = [each for each in self._all(()) if _suits_one_layer(each, case)]
         base = loss(screen.errors([()])[0])
         # Engines treat the first and the last layer specially, and late layers cost least to try.
         for layer in dict.fromkeys([case.layers[0], *case.layers[::-1]]):
-            scores = rank(screen, (), [replace(each, layers=frozenset({layer})) for each in pool])
-            if scores[0].loss < base - max(_GAIN, base / 4):
-                finalists = self._settle((), scores, screen)
+            scores = rank(screen, (), [replace(each, layers=frozenset({layer})) for each in pool], rough=True)
+            if scores[0].loss < base - max(_GAIN, min(base / 4, 1.5)):
+                wider = self._screen(case.starts[0])
+                finalists = self._settle((), rank(wider, (), [score.suspect for score in scores[:_FINALISTS]]), wider)
                 self._finalists[()] = sorted(self._finalists[()] + finalists, key=lambda score: round(score.loss, 3))
-                if finalists and (found := self._descend((), rare=False, width=1)):
+                if finalists and (found := self._descend((), 0)):
                     return found
         return None

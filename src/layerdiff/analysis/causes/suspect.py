@@ -41,8 +41,8 @@ class Suspect:
     detail: str = ""
     rare: bool = False
     solved: bool = False
-    lone: bool = False
-    """It spares operations that engines run through the same code."""
+    twins: int = 1
+    """The number of roles in the region that could have it."""
 
     families: Mapping[str, Family] = field(default_factory=dict)
     """By role, if it has a fitted number."""
@@ -66,8 +66,18 @@ class Suspect:
         return self.fault.id, repr(sorted(self.params.items()))
 
     @property
+    def partial(self) -> bool:
+        """Whether it spares operations that could have it too."""
+        return len(self.edits) < self.twins
+
+    @property
     def restrictions(self) -> int:
         return (self.layers is not None) + (self.heads is not None) + (self.rows is not None)
+
+    def tier(self, deep: bool) -> int:
+        """When it is tried: 0 first, 2 last. A deep region is dear, so there the faults of shared code go first."""
+        outside_layers = not {"embed", "final_norm", "logits"}.isdisjoint(self.edits) and len(self.edits) == 1
+        return 2 if self.rare else int(deep and self.partial and not outside_layers)
 
     @property
     def tailored(self) -> bool:

@@ -120,7 +120,7 @@ def _absorbs(kept: Suspect, other: Suspect) -> bool:
     kinds = kept.fault.kind, other.fault.kind
     if kinds[0] == kinds[1] or not kept.edits.keys().isdisjoint(other.edits):
         return True
-    return kinds[0] in _SPECIFIC and kinds[1] not in _SPECIFIC and not kept.lone
+    return kinds[0] in _SPECIFIC and kinds[1] not in _SPECIFIC and not (kept.partial and len(kept.edits) == 1)
 
 
 def _coincide(trial: Trial, outputs: Array, first: int, second: int) -> bool:

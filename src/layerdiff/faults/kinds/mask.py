@@ -23,9 +23,15 @@ _MOST_KEYS_SOLVED = 256
 def _seeing(site: Site[Softmax], rule: Visibility, detail: str = "", rare: bool = False, **params: Any) -> Variant:
     """A mask that follows `rule`, within the window that the node has."""
 
+    ahead = bool(rule(site.run, np.zeros((1, 1), int), np.arange(min(2, len(site.run))))[0, 1:].any())
+
     def make(softmax: Softmax) -> Softmax:
         window = softmax.window or 1 << 40
-        return replace(softmax, visibility=lambda run, query, key: rule(run, query, key) & (key > query - window))
+        return replace(
+            softmax,
+            sees_later_keys=ahead,
+            visibility=lambda run, query, key: rule(run, query, key) & (key > query - window),
+        )
 
     return Variant(rebuild(make), detail, params, rare)
 
@@ -40,7 +46,11 @@ def _seeing(site: Site[Softmax], rule: Visibility, detail: str = "", rare: bool 
 def _missing(site: Site[Softmax]) -> Iterator[Variant]:
     yield _seeing(site, lambda run, query, key: key >= 0 * query)
     if site.operation.window:
-        yield Variant(change(visibility=lambda run, query, key: key >= 0 * query), "nor a window", {"window": None})
+        yield Variant(
+            change(visibility=lambda run, query, key: key >= 0 * query, sees_later_keys=True),
+            "nor a window",
+            {"window": None},
+        )
 
 
 @fault(
@@ -157,5 +167,5 @@ def _other(site: Site[Softmax]) -> Iterator[Variant]:
             f"query {row} sees {ranges(np.flatnonzero(seen[row])) or 'none'}" for row in changed[[0, -1]]
         )
         yield Variant(
-            change(visibility=lambda run, query, key: seen[query % len(seen), key % len(seen)]), detail, solved=True
+            change(visibility=lambda run, query, key: seen[query, key], sees_later_keys=True), detail, solved=True
         )
