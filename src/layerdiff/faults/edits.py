@@ -251,3 +251,16 @@ def earlier_values(graph: Graph, node: Node, width: int) -> list[tuple[str, int]
 
 def place_text(role: str, step: int) -> str:
     return f"the previous layer's {role}" if step else role
+
+
+def moving_rows(sources: Callable[[Run], Array]) -> Edit:
+    """Give each token the result of the token `sources(run)[token]`, or zeros where that is -1."""
+
+    def move(values: Array, run: Run) -> Array:
+        chosen = np.arange(values.shape[1])
+        given = sources(run)[: len(chosen)]
+        chosen[: len(given)] = given
+        moved: Array = values[:, chosen.clip(0, len(chosen) - 1)] * (chosen >= 0)[:, None]
+        return moved
+
+    return across_rows(move)

@@ -100,3 +100,16 @@ def seen_keys(scores: Array, values: Array, mixed: Array, default: Array) -> Arr
     return np.where(
         weights.max(axis=0) > 1e-3 * influence.sum() / counts[influence.argmax()] / len(scores), seen, default
     )
+
+
+def match_rows(evidence: Evidence) -> Array | None:
+    """For each token `[tokens]`, the token whose right row it holds, or -1 for zeros; if every row is one of those."""
+    tokens = int(evidence.rows[-1]) + 1
+    pool = np.vstack([evidence.expected, np.zeros(evidence.expected.shape[1])]).astype(np.float64)
+    observed = evidence.observed[evidence.wrong].astype(np.float64)
+    nearest = (np.square(pool).sum(axis=1) - 2 * observed @ pool.T).argmin(axis=1)
+    if (np.square(observed - pool[nearest]).sum(axis=1) > 0.01 * np.square(observed).sum(axis=1)).any():
+        return None
+    sources = np.arange(tokens)
+    sources[evidence.rows[evidence.wrong]] = np.append(evidence.rows, -1)[nearest]
+    return sources if (sources[evidence.rows[evidence.wrong]] >= 0).any() else None

@@ -25,6 +25,8 @@ class OddNorm(Norm):
     """The variance is taken about the mean, but the mean stays in the values."""
     raw_variance: bool = False
     """The mean is taken off the values, but not off the variance."""
+    power: float = 0.5
+    """Of the mean square, that the values are divided by."""
     largest_sum: float = np.inf
     """A larger sum of squares overflows."""
     normal_format: Format = FLOAT32
@@ -51,7 +53,11 @@ class OddNorm(Norm):
         squares = rounding.at("square", np.square(spread[..., self.summed or slice(None)]))
         mean_square = squares.mean(axis=self.axes, keepdims=True) * (squares.shape[3] / groups.shape[3] / self.divisor)
         mean_square[mean_square * groups.shape[3] > self.largest_sum] = np.inf
-        root = np.sqrt(mean_square) + self.epsilon if self.epsilon_outside else np.sqrt(mean_square + self.epsilon)
+        root = (
+            mean_square**self.power + self.epsilon
+            if self.epsilon_outside
+            else (mean_square + self.epsilon) ** self.power
+        )
         normal: Array = (centred if self.centred else groups) / rounding.at("intermediate", root)
         return self.normal_format.round(normal)
 

@@ -1,6 +1,6 @@
 """Words for sets of numbers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 
@@ -20,3 +20,9 @@ def counted(noun: str, numbers: Iterable[int]) -> str:
     """`layer 3` or `layers 0-2`."""
     numbers = list(numbers)
     return f"{noun}{'' if len(numbers) == 1 else 's'} {ranges(numbers)}"
+
+
+def moves(sources: Sequence[int]) -> str:
+    """The first few places that do not hold their own index: `0 for 56, 1 for 57, …`."""
+    moved = [f"{source} for {index}" for index, source in enumerate(sources) if source != index]
+    return ", ".join(moved[:4]) + (", …" if len(moved) > 4 else "")

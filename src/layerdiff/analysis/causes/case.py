@@ -72,7 +72,7 @@ class Case:
         """The positions at which the fault may begin, the most likely first."""
         rows, first = self.replay.observed[self.target].rows, int(self.bad_rows[0])
         agreeing = rows[rows < first]
-        if first < 3:
+        if first < (3 if self.sudden else 8):
             return []
         earliest = (
             (int(agreeing[-1]) + 1 if len(agreeing) else 3)

@@ -149,23 +149,25 @@ class Search:
                     fault_id = score.suspect.fault.id
                     effect = np.inf if score.suspect.family and case.bad_rows[-1] > 0 else score.effect
                     self.effects[fault_id] = max(self.effects.get(fault_id, 0), effect)
-            finalists += self._settle(state, scores, self._screen(start))
+            finalists += self._settle(
+                state, scores, self._screen(start), narrow=all(each.square > 2 for each in finalists)
+            )
             if min((score.square for score in finalists), default=np.inf) < 2:
                 break
         self._finalists[state] = sorted(finalists, key=lambda score: round(score.loss, 3))
         self._tiers[state] = tier
         return self._finalists[state]
 
-    def _settle(self, state: State, scores: list[Score], screen: Trial) -> list[Score]:
+    def _settle(self, state: State, scores: list[Score], screen: Trial, narrow: bool = True) -> list[Score]:
         """Give the best screened suspects their scope and their numbers."""
         case, base = self.case, loss(screen.errors([state])[0])
-        if not scores or scores[0].square > 2:
+        if narrow and scores and scores[0].square > 2:
             aligned = [each for each in sorted(scores, key=lambda score: -score.alignment)[:4] if each.alignment > 0.1]
             layers = case.layers if case.deep else []
             narrowed = [
-                narrow
+                part
                 for each in aligned
-                for narrow in (*head_scopes(each.suspect, case.model), *layer_scopes(each.suspect, layers))
+                for part in (*head_scopes(each.suspect, case.model), *layer_scopes(each.suspect, layers))
             ]
             scores = sorted(scores + rank(screen, state, narrowed), key=lambda score: round(score.loss, 3))
         scores = [score for score in scores if score.loss < base - 0.02]
@@ -177,7 +179,7 @@ class Search:
         level = sum(score.loss < scores[0].loss + 0.05 for score in close)
         leaders = [score.suspect for score in close[: max(_FINALISTS // (1 + case.deep), min(level, 24))]]
         plain = rank(case.wide, state, leaders, fitted=True)
-        scoped = rank(case.wide, state, list(self._scopes(plain, screen)), fitted=True)
+        scoped = rank(case.wide, state, list(self._scopes(plain)), fitted=True)
         result = []
         for score in plain:
             own = [each for each in scoped if each.suspect.edits is score.suspect.edits]
@@ -192,7 +194,7 @@ class Search:
         ]
         return rank(case.wide, state, tidied, fitted=True) if any(each.family for each in tidied) else result
 
-    def _scopes(self, scores: list[Score], screen: Trial) -> Iterator[Suspect]:
+    def _scopes(self, scores: list[Score]) -> Iterator[Suspect]:
         """Narrower scopes for suspects that mend some rows or heads and leave or make error in others."""
         case = self.case
         rows: list[Rows | None] = [None]

@@ -13,6 +13,20 @@ from layerdiff.faults.edits import (
 from layerdiff.graph.operations import ACTIVATIONS, Activation
 from layerdiff.numerics.formats import Array
 
+_FOREIGN: dict[str, Callable[[Array], Array]] = {
+    "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "leaky_relu": lambda x: np.maximum(x, x / 100),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    "silu with the sign inside flipped": lambda x: x / (1 + np.exp(x)),
+}
+"""Functions that no graph uses."""
+
+
+def _using(function: Callable[[Array], Array]) -> Edit:
+    return chain(change(function="identity"), before(0, function))
+
 
 @fault(
     "activation.other",
@@ -26,6 +40,8 @@ def _other(site: Site[Activation]) -> Iterator[Variant]:
     for name in ACTIVATIONS:
         if name not in (right, "identity"):
             yield Variant(change(function=name), f"{name}, not {right}", {"function": name}, rare=name == "tanh")
+    for name, function in _FOREIGN.items():
+        yield Variant(_using(function), f"{name}, not {right}", {"function": name}, rare=True)
 
 
 @fault(
@@ -36,14 +52,12 @@ def _other(site: Site[Activation]) -> Iterator[Variant]:
     fix="check the function's constants",
 )
 def _shape(site: Site[Activation]) -> Iterator[Family]:
-    def using(function: Callable[[Array], Array]) -> Edit:
-        return chain(change(function="identity"), before(0, function))
 
     def swish(slope: float) -> Edit:
-        return using(lambda x: x / (1 + np.exp(-slope * x)))
+        return _using(lambda x: x / (1 + np.exp(-slope * x)))
 
     def tanh_form(cubic: float) -> Edit:
-        return using(lambda x: x / 2 * (1 + np.tanh(0.7978845608 * (x + cubic * x * x * x))))
+        return _using(lambda x: x / 2 * (1 + np.tanh(0.7978845608 * (x + cubic * x * x * x))))
 
     if site.operation.function == "silu":
         yield Family("slope", swish, (0.5, 2), 1.0, rare=True)

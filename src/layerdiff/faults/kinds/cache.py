@@ -9,13 +9,15 @@ import numpy as np
 from layerdiff.faults.definition import Edit, Site, Variant, fault
 from layerdiff.faults.edits import (
     Wrapped,
-    across_rows,
     after,
     by_call,
     change,
+    moving_rows,
     relative,
     rewire,
 )
+from layerdiff.faults.solvers import match_rows
+from layerdiff.faults.wording import moves
 from layerdiff.graph.attention import Cache, Mix, Scores, Softmax, Visibility
 from layerdiff.graph.node import Context, Graph, Node, Operation
 from layerdiff.graph.operations import Positions
@@ -36,11 +38,6 @@ def _holding(graph: Graph, contents: Contents) -> Edit:
         held: Array = contents(context.run)[context.run.calls[context.rows], : context.keys]
         return np.where(held < context.keys, held, -1)
 
-    def own_slot(values: Array, run: Run) -> Array:
-        held = contents(run)[run.calls, run.positions][: values.shape[1]]
-        rows: Array = values[:, held.clip(max=values.shape[1] - 1)] * (held >= 0)[:, None]
-        return rows
-
     def scores(inner: Operation, context: Context, *inputs: Array) -> Array:
         right, held = inner.apply(context, *inputs), sources(context)[None, :, None]
         by_key = right.reshape(*right.shape[:2], -1, context.keys)
@@ -57,7 +54,7 @@ def _holding(graph: Graph, contents: Contents) -> Edit:
 
     def edit(node: Node) -> Node | None:
         if isinstance(node.operation.core, Cache):
-            return across_rows(own_slot)(node)
+            return moving_rows(lambda run: contents(run)[run.calls, run.positions])(node)
         # A captured cache has one row for each token, but here what a slot holds changes from call to call.
         written = graph[graph[node.inputs[1]].inputs[0]]
         operation = Wrapped(node.operation, scores if isinstance(node.operation.core, Scores) else mix, ahead=True)
@@ -120,6 +117,8 @@ def _wrong_slot(site: Site[Operation]) -> Iterator[Variant]:
         forms[f"the slot stays at {onset - 1}"] = partial(stuck, onset - 1)
     for form, slots in forms.items():
         yield Variant(_holding(site.graph, partial(_written_at, slots)), form, {"form": form}, rare=not site.onsets)
+    if isinstance(site.operation, Cache) and site.own and (found := match_rows(site.own)) is not None:
+        yield Variant(moving_rows(lambda run: found), f"token {moves(found.tolist())}", solved=True)
 
 
 @fault("cache.stale", (Cache, Scores, Mix), does="Attention reads a cache that is out of date", needs=_NEEDS, fix=_FIX)

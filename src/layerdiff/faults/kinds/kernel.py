@@ -7,25 +7,24 @@ import numpy as np
 
 from layerdiff.faults.definition import Edit, Site, Variant, fault
 from layerdiff.faults.edits import (
-    across_rows,
     after,
     around,
     before,
     by_call,
     change,
     earlier_values,
+    moving_rows,
     place_text,
     relative,
     with_extra,
 )
-from layerdiff.faults.solvers import match_columns, term_factors
+from layerdiff.faults.solvers import match_columns, match_rows, term_factors
 from layerdiff.faults.varieties import OddNorm, OddRope, OddSoftmax
-from layerdiff.faults.wording import counted, ranges
+from layerdiff.faults.wording import counted, moves, ranges
 from layerdiff.graph.attention import Attending, Cache, Mix, Scores, Softmax
 from layerdiff.graph.node import Context, Node, Operation
 from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm, Positions
 from layerdiff.graph.rope import Rope
-from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
 
 _TILES = (32, 64, 128, 256, 512)
@@ -122,6 +121,11 @@ def _unwritten(site: Site[Operation]) -> Iterator[Variant]:
 
         return around(compute)
 
+    def without_tail_rows(tile: int, inner: Operation, context: Context, *inputs: Array) -> Array:
+        run = context.run
+        tail = (run.positions - run.call_start >= (run.call_stop - run.call_start) // tile * tile) & ~run.decoding
+        return np.where(tail[context.rows, None], 0, inner.apply(context, *inputs))
+
     node = site.node
     if isinstance(site.operation, Cache) or not node.width:
         return
@@ -145,6 +149,9 @@ def _unwritten(site: Site[Operation]) -> Iterator[Variant]:
             forms["the last head"] = lambda width: width - width // node.heads
         for form, count in forms.items():
             yield Variant(after(partial(_keeping, count)), f"of the columns, {form}", {"columns": form}, rare=True)
+        for tile in (4, 8, 16, 32) if site.onsets else ():
+            edit = around(partial(without_tail_rows, tile))
+            yield Variant(edit, f"the rows of a prefill call after its last whole tile of {tile}", {"rows": tile}, True)
 
 
 @fault(
@@ -179,17 +186,17 @@ def _stale_output(site: Site[Operation]) -> Iterator[Variant]:
     fix="check the row stride and the offset of the token in the batch",
 )
 def _wrong_row(site: Site[Operation]) -> Iterator[Variant]:
-    def taking(source: Positions, values: Array, run: Run) -> Array:
-        return values[:, source(run)[: values.shape[1]].clip(0, values.shape[1] - 1)]
 
     forms: dict[str, Positions] = {
-        "the previous one": lambda run: run.positions - 1,
+        "the previous one": lambda run: (run.positions - 1).clip(0),
         "the next one": lambda run: np.minimum(run.positions + 1, run.call_stop - 1),
         "the first of the call": lambda run: run.call_start,
         "the last of the call": lambda run: run.call_stop - 1,
     }
     for form, source in forms.items() if site.own or site.node.role in ("embed", "final_norm") else ():
-        yield Variant(across_rows(partial(taking, source)), form, {"row": form}, rare=True)
+        yield Variant(moving_rows(source), form, {"row": form}, rare=True)
+    if site.own and (found := match_rows(site.own)) is not None:
+        yield Variant(moving_rows(lambda run: found), f"token {moves(found.tolist())}", solved=True)
 
 
 @fault(
@@ -255,7 +262,14 @@ def _softmax_tiles(site: Site[Softmax]) -> Iterator[Variant]:
         result: Array = (weights / total.clip(1e-30)).reshape(padded.shape)[..., :keys]
         return result
 
+    def short_sum(keys: int, scores: Array) -> Array:
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        result: Array = weights / weights[..., :keys].sum(axis=-1, keepdims=True)
+        return result
+
     for tile in site.onsets:
+        edit = change(OddSoftmax, form=partial(short_sum, tile))
+        yield Variant(edit, f"its sum covers only the first {tile} keys", {"keys": tile}, rare=True)
         for form in ("a sum for each tile", "a maximum for each tile", "no rescaling"):
             edit = change(OddSoftmax, form=partial(tiled, tile, form))
             yield Variant(edit, f"{form}, with tiles of {tile}", {"tile": tile, "form": form}, rare=True)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from layerdiff.faults.definition import Family, Site, Variant, fault
-from layerdiff.faults.edits import change, rebuild
+from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
+from layerdiff.faults.edits import around, chain, change, rebuild
 from layerdiff.faults.solvers import seen_keys
 from layerdiff.faults.varieties import OddSoftmax
 from layerdiff.faults.wording import ranges
 from layerdiff.graph.attention import Mix, Softmax, Visibility
+from layerdiff.graph.node import Context, Operation
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
 
@@ -20,10 +21,10 @@ _NEEDS = "each query sees itself and the keys before it, within the sliding wind
 _MOST_KEYS_SOLVED = 256
 
 
-def _seeing(site: Site[Softmax], rule: Visibility, detail: str = "", rare: bool = False, **params: Any) -> Variant:
+def _seeing(rule: Visibility, detail: str = "", rare: bool = False, **params: Any) -> Variant:
     """A mask that follows `rule`, within the window that the node has."""
 
-    ahead = bool(rule(site.run, np.zeros((1, 1), int), np.arange(min(2, len(site.run))))[0, 1:].any())
+    ahead = bool(rule(Run.from_calls([[0, 0]]), np.zeros((1, 1), int), np.arange(2))[0, 1])
 
     def make(softmax: Softmax) -> Softmax:
         window = softmax.window or 1 << 40
@@ -44,7 +45,7 @@ def _seeing(site: Site[Softmax], rule: Visibility, detail: str = "", rare: bool 
     fix="set the scores of later keys to minus infinity before the softmax",
 )
 def _missing(site: Site[Softmax]) -> Iterator[Variant]:
-    yield _seeing(site, lambda run, query, key: key >= 0 * query)
+    yield _seeing(lambda run, query, key: key >= 0 * query)
     if site.operation.window:
         yield Variant(
             change(visibility=lambda run, query, key: key >= 0 * query, sees_later_keys=True),
@@ -61,12 +62,10 @@ def _missing(site: Site[Softmax]) -> Iterator[Variant]:
     fix="let query i see keys up to and including i",
 )
 def _shifted(site: Site[Softmax]) -> Iterator[Variant]:
-    yield _seeing(site, lambda run, query, key: key <= query + 1, "each token sees the next one", shift=1)
-    yield _seeing(site, lambda run, query, key: key < query.clip(1), "tokens do not see themselves", shift=-1)
-    yield _seeing(
-        site, lambda run, query, key: key < query, "tokens do not see themselves", True, shift=-1, first="empty"
-    )
-    yield _seeing(site, lambda run, query, key: key >= query, "it is transposed", True, shift="transposed")
+    yield _seeing(lambda run, query, key: key <= query + 1, "each token sees the next one", shift=1)
+    yield _seeing(lambda run, query, key: key < query.clip(1), "tokens do not see themselves", shift=-1)
+    yield _seeing(lambda run, query, key: key < query, "tokens do not see themselves", True, shift=-1, first="empty")
+    yield _seeing(lambda run, query, key: key >= query, "it is transposed", True, shift="transposed")
 
 
 @fault(
@@ -112,10 +111,10 @@ def _first_keys(site: Site[Softmax]) -> Iterator[Variant]:
         seen: Array = (key <= query) & (key // size == query // size)
         return seen
 
-    yield _seeing(site, lambda run, query, key: (key <= query) & (key >= query.clip(max=1)), "key 0", hidden="first")
+    yield _seeing(lambda run, query, key: (key <= query) & (key >= query.clip(max=1)), "key 0", hidden="first")
     for onset in site.onsets:
-        yield _seeing(site, partial(below, onset), f"keys from {onset} on", limit=onset)
-        yield _seeing(site, partial(in_block, onset), f"keys outside the query's block of {onset}", True, block=onset)
+        yield _seeing(partial(below, onset), f"keys from {onset} on", limit=onset)
+        yield _seeing(partial(in_block, onset), f"keys outside the query's block of {onset}", True, block=onset)
 
 
 @fault(
@@ -169,3 +168,21 @@ def _other(site: Site[Softmax]) -> Iterator[Variant]:
         yield Variant(
             change(visibility=lambda run, query, key: seen[query, key], sees_later_keys=True), detail, solved=True
         )
+
+
+@fault(
+    "mask.weak",
+    Softmax,
+    does="The mask lowers hidden scores too little, so those keys keep some weight",
+    needs=_NEEDS,
+    fix="add minus infinity, or the type's most negative value, to hidden scores",
+)
+def _weak(site: Site[Softmax]) -> Iterator[Family]:
+    def lowering(penalty: float) -> Edit:
+        def compute(inner: Operation, context: Context, scores: Array, *rest: Array) -> Array:
+            hidden = np.tile(np.arange(context.keys) > context.rows[:, None], site.node.heads)
+            return inner.apply(context, scores - np.float32(penalty) * hidden, *rest)
+
+        return chain(_seeing(lambda run, query, key: key >= 0 * query).edit, around(compute))
+
+    yield Family("penalty", lowering, (1, 4, 10, 20), rare=True)

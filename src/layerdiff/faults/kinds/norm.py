@@ -1,7 +1,9 @@
 """Norms with the wrong formula."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -11,8 +13,9 @@ from layerdiff.faults.edits import (
     view,
 )
 from layerdiff.faults.varieties import OddNorm
-from layerdiff.graph.node import Node
+from layerdiff.graph.node import Context, Node, Operation
 from layerdiff.graph.operations import Norm
+from layerdiff.numerics.formats import Array
 
 _NEEDS = "x / sqrt(mean(x²) + epsilon) × weight for each token, with the mean taken off first in a layer norm"
 
@@ -118,3 +121,32 @@ def _axis(site: Site[Norm]) -> Iterator[Variant]:
         yield Variant(change(OddNorm, axes=(2, 3)), "over all heads together", {"over": "heads"})
     yield Variant(change(OddNorm, axes=(1, 2, 3)), "over the whole call", {"over": "call"}, rare=True)
     yield Variant(change(OddNorm, axes=(1,)), "over tokens, for each channel", {"over": "tokens"}, rare=True)
+
+
+@fault(
+    "norm.formula",
+    Norm,
+    does="The norm's steps are put together wrongly",
+    needs=_NEEDS,
+    fix="follow that formula step by step",
+)
+def _formula(site: Site[Norm]) -> Iterator[Variant]:
+    def weight_first(inner: Operation, context: Context, values: Array, *rest: Array) -> Array:
+        norm = cast(Norm, inner.core)
+        weighted = values * np.resize(norm.weight.read(context.store), values.shape[-1])
+        return replace(norm, weight=norm.weight.viewed(np.ones_like)).apply(context, weighted)
+
+    def bias_first(norm: Norm) -> Norm | None:
+        bias = norm.bias
+        return bias and replace(
+            norm, bias=replace(bias, reader=lambda store: bias.read(store) * norm.weight.read(store))
+        )
+
+    forms = {
+        "no square root": change(OddNorm, power=1.0),
+        "multiplied by the root, not divided": change(OddNorm, power=-0.5),
+        "the weight is applied before normalising": around(weight_first),
+        "the bias is added before the weight is applied": rebuild(bias_first),
+    }
+    for form, edit in forms.items():
+        yield Variant(edit, form, {"form": form}, rare=True)

@@ -9,6 +9,7 @@ import numpy as np
 from layerdiff.faults.definition import Site, Variant, fault
 from layerdiff.faults.edits import change
 from layerdiff.faults.solvers import fit_positions, pair_turns
+from layerdiff.faults.wording import moves
 from layerdiff.graph.operations import Embed, Positions
 from layerdiff.graph.rope import Rope
 from layerdiff.graph.run import Run
@@ -95,9 +96,8 @@ def _limit(site: Site[Rope | Embed]) -> Iterator[Variant]:
 @fault("position.other", _ON, does="Tokens get other positions", needs=_NEEDS, fix=_FIX)
 def _other(site: Site[Rope | Embed]) -> Iterator[Variant]:
     found = _read_positions(site)
-    if found is not None and len(moved := np.flatnonzero(found != site.run.positions)):
-        detail = ", ".join(f"{found[row]} for {row}" for row in moved[:4]) + (", …" if len(moved) > 4 else "")
-        yield Variant(change(positions=lambda run: np.resize(found, len(run))), detail, solved=True)
+    if found is not None and (found != site.run.positions).any():
+        yield Variant(change(positions=lambda run: found), moves(found.tolist()), solved=True)
 
 
 def _read_positions(site: Site[Rope | Embed]) -> Array | None:
