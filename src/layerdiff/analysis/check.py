@@ -160,13 +160,17 @@ def _diagnose(
     solved = [each for each in investigation.solved if not any(each is other for other in harmless)]
     if investigation.out_of_time:
         notes.append("The time budget for naming causes ran out; --budget SECONDS raises it.")
-    failures = {name: investigation.results[name] for name in investigation.unexplained}
-    if failures and not solved and not any(each.partial for each in investigation.unsolved.values()):
-        if guess := hidden.by_size(investigation.replay, failures):
-            doubts.append(
-                f"The error at {next(iter(failures))} is as large and as even as this would make it: {guess}. Nothing "
-                "shows whether that or a small fault is the reason. Capture more of one layer, or pass --precision."
-            )
-            return []
+    failing = investigation.unexplained
+    hopeless = failing and not any(each.partial for each in investigation.unsolved.values())
+    guess = hidden.by_size(investigation.replay, investigation.results, failing) if hopeless else None
+    if guess and guess.in_working_type:
+        notes.append(f"{guess.note}, to judge by the size of the errors. A fault as small as that would not show.")
+        investigation.loosen(guess.precision)
+    elif guess and not solved:
+        doubts.append(
+            f"The error at {failing[0]} is as large and as even as this would make it: {guess.note}. Nothing shows "
+            "whether that or a small fault is the reason. Capture more of one layer, or pass --precision."
+        )
+        return []
     progress("Measuring each fault's effect on the output", 1.0)
     return make_findings(investigation, solved)

@@ -11,6 +11,7 @@ from layerdiff.analysis.causes.suspect import Suspect, changes_of
 from layerdiff.analysis.error_shape import describe_error, describe_rows
 from layerdiff.analysis.impact import measure_impacts
 from layerdiff.analysis.judge import LINE_LIMIT
+from layerdiff.faults.definition import REGISTRY
 from layerdiff.faults.wording import counted
 from layerdiff.finding import Cause, Extent, Finding, Status
 from layerdiff.graph.evaluate import Evaluator
@@ -43,13 +44,20 @@ def make_findings(investigation: Investigation, solved: Sequence[Solved]) -> lis
     unexplained = _grouped(investigation.unexplained, lambda first, second: _same_mystery(investigation, first, second))
     for mystery in (_unexplained(investigation, names) for names in unexplained):
         # Where a fault's numbers cannot be matched in full in every layer, it is still one fault.
-        partial = {cause.id for cause in mystery.causes}
-        if same := next((each for each in findings if each.causes and partial == {each.causes[0].id}), None):
+        if same := next((each for each in findings if _continues(each, mystery)), None):
             same.nodes = sorted({*same.nodes, *mystery.nodes}, key=model.order.__getitem__)
             same.shape = f"explains only a part of the error at {len(mystery.nodes)} of these nodes"
         else:
             findings.append(mystery)
     return sorted(findings, key=lambda finding: model.order[finding.nodes[0]])
+
+
+def _continues(finding: Finding, mystery: Finding) -> bool:
+    if not finding.causes or not mystery.causes:
+        return False
+    known, partial = finding.causes[0], mystery.causes[0]
+    same_place = finding.scope.layers == mystery.scope.layers
+    return known.id == partial.id or (known.kind == partial.kind and known.kind in _ONE_MECHANISM and same_place)
 
 
 def _grouped(items: Iterable[_Item], belong: Callable[[_Item, _Item], bool]) -> list[list[_Item]]:
@@ -205,11 +213,23 @@ def _unexplained(investigation: Investigation, names: list[str]) -> Finding:
     )
     if unsolved:
         finding.causes = [_cause(each, "partial", unsolved.error, each.edits) for each in unsolved.partial]
+        if not finding.causes and _holds_leftovers(investigation, region):
+            finding.causes = [
+                _cause(Suspect(REGISTRY["cache.not_written"], {}), "partial", np.nan, [model[target].role])
+            ]
         _list_alternatives(finding, unsolved.effects)
     if investigation.out_of_time:
         finding.next_step = f"the search ran out of time: raise --budget, or {finding.next_step}"
         finding.ruled_out = []
     return finding
+
+
+def _holds_leftovers(investigation: Investigation, region: list[str]) -> bool:
+    """Some rows of a cache are right and the others nothing like it. What a buffer held before cannot be reproduced."""
+    result = investigation.results[region[0]] if len(region) == 1 else None
+    if result is None or not investigation.model[region[0]].operation.copies:
+        return False
+    return not result.bad_rows.all() and result.error > 0.7 * np.sqrt(result.bad_rows.mean())
 
 
 def _next_capture(investigation: Investigation, region: list[str]) -> str:

@@ -5,7 +5,7 @@ never proves such rounding. Its pattern does: rounding the same values in the sa
 correlates with the error, and no fault does that by chance.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -27,6 +27,7 @@ from layerdiff.weights.store import Store, Weight
 
 _LARGEST_ERROR = 0.2
 _MOST_NODES = 4
+_RAISED = 1.2  # in units of noise; a tensor that rounds only where it may stays below
 _SIGNIFICANCE = 5.0  # standard errors
 
 
@@ -36,6 +37,8 @@ class Allowance:
     precision: Precision
     imitations: list[Edit]
     """The ways in which engines do this rounding."""
+    in_working_type: bool = False
+    """It needs no format that the trace has not shown."""
 
 
 def _on(kinds: type[Operation], edit: Edit) -> Edit:
@@ -101,7 +104,7 @@ def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[A
             looser = replace(precision.allowing({"partial_sum": working}), tile=tile)
             tiled = (change(TiledLinear, tile=tile, sum_format=working, rounds_parts=parts) for parts in (False, True))
             imitated = [chain(_on(Linear, chain(cast(working), each)), rounded({"output": working})) for each in tiled]
-            yield Allowance(f"Partial sums of products are kept in {working.name}", looser, imitated)
+            yield Allowance(f"Partial sums of products are kept in {working.name}", looser, imitated, tile >= 16)
 
 
 @dataclass
@@ -128,26 +131,27 @@ class HiddenRounding:
                 return allowance.precision
         return replay.precision
 
-    def by_size(self, replay: Replay, failures: Mapping[str, Comparison]) -> str | None:
+    def by_size(self, replay: Replay, results: Mapping[str, Comparison], failing: Sequence[str]) -> Allowance | None:
         """Rounding that would make errors of just this size everywhere, though nothing shows that it is there."""
-        roles = {replay.graph[name].role for name in failures}
-        peers = [name for name in replay.observed if replay.graph[name].role in roles]
-        if len(failures) < 0.75 * len(peers) or not all(each.error < _LARGEST_ERROR for each in failures.values()):
+        roles = {replay.graph[name].role for name in failing}
+        peers = [each for name, each in results.items() if replay.graph[name].role in roles]
+        if np.mean([each.ratio > _RAISED for each in peers]) < 0.75 or any(
+            not results[name].error < _LARGEST_ERROR for name in failing
+        ):
             return None
-        sample = spread_out(np.array(list(failures)), 4).tolist()
-        agreeing = {
-            node.role: node.name for node in replay.graph if node.name in replay.observed and node.role not in roles
-        }
+        sample = spread_out(np.array(failing), 4).tolist()
+        agreeing = {replay.graph[name].role: name for name in results if replay.graph[name].role not in roles}
         for allowance in allowances(replay.precision, replay.store, self.declared):
-            results = replace(replay, precision=allowance.precision).judge(sample).values()
+            looser = replace(replay, precision=allowance.precision)
             # Rounding spares no token, where most faults grow with the position or skip the first.
             if all(
-                each.ratio < 1.3 and not each.fails and each.row_ratios.min() > 0.2 * each.ratio for each in results
+                0.3 < each.ratio < _RAISED and not each.fails and each.row_ratios.min() > 0.3 * each.ratio
+                for each in looser.judge(sample).values()
             ):
-                others = replace(replay, precision=allowance.precision).judge(agreeing.values())
-                spared = sum(each.error < each.noise / 10 for each in others.values() if each.noise > 1e-5)
-                plausible = min(each.ratio for each in results) > 0.3 and spared <= len(roles)
-                return allowance.note if plausible else None
+                others = looser.judge(agreeing.values())
+                spared = sum(each.noise > 2 * results[name].noise and each.ratio < 0.3 for name, each in others.items())
+                if spared <= len(roles) // 2:
+                    return allowance
         return None
 
     def _shown_at(
@@ -156,7 +160,7 @@ class HiddenRounding:
         region = replay.region(name)
         rows = replay.observed[name].rows
         bad = rows[failure.bad_rows] if failure.bad_rows.mean() < 0.7 and failure.ratio > 12 else rows
-        rows = bad[: 32 if thorough else 12] if len(region) > 40 else spread_out(bad, 32)
+        rows = bad[: 32 if thorough or failure.ratio > 12 else 12] if len(region) > 40 else spread_out(bad, 32)
         columns = column_limit(replay, name, failure.bad_channels)
         trial = Trial(replay, name, rows, region, Deadline.after(np.inf), columns)
         options = [

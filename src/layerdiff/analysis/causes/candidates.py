@@ -35,6 +35,7 @@ _SHARED_CODE = (
     {"q_norm", "k_norm"},
     {"k_cache", "scores"},
     {"v_cache", "attn"},
+    {"k_cache", "v_cache"},
 )
 """Operations that engines run through the same code, so that they go wrong together."""
 

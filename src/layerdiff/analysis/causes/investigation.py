@@ -15,6 +15,7 @@ from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.other_weights import refuse_other_weights
 from layerdiff.analysis.replay import Replay
 from layerdiff.graph.node import Graph, Node
+from layerdiff.numerics.precision import Precision
 from layerdiff.progress import Progress
 
 _SEARCHES_FOR_A_ROLE = 2
@@ -101,11 +102,14 @@ class Investigation:
         precision = self._hidden.find(replay, errors, thorough=case is not None)
         if precision == self.replay.precision:
             return False
-        self.replay = replace(self.replay, precision=precision)
-        self.results |= self.replay.judge(self.failing)
+        self.loosen(precision)
         self.unsolved.clear()
         self._allow_hidden_rounding()
         return True
+
+    def loosen(self, precision: Precision) -> None:
+        self.replay = replace(self.replay, precision=precision)
+        self.results |= self.replay.judge(name for name, each in self.results.items() if each.excess > 0.6)
 
     def _next_target(self) -> str | None:
         """The first role that is still open, in the layer where it shows best."""

@@ -34,31 +34,25 @@ Contents = Callable[[Run], Array]
 def _holding(graph: Graph, contents: Contents) -> Edit:
     """Edits the cache and the operations that read it, so that they see `contents`."""
 
-    def sources(context: Context) -> Array:
-        held: Array = contents(context.run)[context.run.calls[context.rows], : context.keys]
-        return np.where(held < context.keys, held, -1)
-
-    def scores(inner: Operation, context: Context, *inputs: Array) -> Array:
-        right, held = inner.apply(context, *inputs), sources(context)[None, :, None]
-        by_key = right.reshape(*right.shape[:2], -1, context.keys)
-        return np.where(held >= 0, np.take_along_axis(by_key, held, axis=-1), 0).reshape(right.shape)
-
-    def mix(inner: Operation, context: Context, *inputs: Array) -> Array:
-        held = sources(context)
-        by_key = inputs[0].reshape(*inputs[0].shape[:2], -1, context.keys)
-        moved = np.zeros_like(by_key)
-        for call in np.unique(context.run.calls[context.rows]):
-            rows = context.run.calls[context.rows] == call
-            moved[:, rows] = by_key[:, rows] @ (held[rows][0][:, None] == np.arange(context.keys)).astype(np.float32)
-        return inner.apply(context, moved.reshape(inputs[0].shape), *inputs[1:])
+    def read(inner: Operation, context: Context, first: Array, cache: Array, *rest: Array) -> Array:
+        # The cache node has each slot as its own token's call saw it, leftovers included. Other calls can differ.
+        run, (*extra, written) = context.run, rest
+        history = contents(run)[:, : context.keys]
+        at_first = history[run.calls[: context.keys], np.arange(context.keys)]
+        parts = []
+        for call in np.unique(run.calls[context.rows]):
+            held, rows = history[call], run.calls[context.rows] == call
+            moved = written[:, held.clip(0, context.keys - 1)] * (held >= 0)[:, None]
+            seen = np.where((held == at_first)[:, None], cache, moved)
+            parts.append(inner.apply(replace(context, rows=context.rows[rows]), first[:, rows], seen, *extra))
+        return np.concatenate(parts, axis=1)
 
     def edit(node: Node) -> Node | None:
         if isinstance(node.operation.core, Cache):
             return moving_rows(lambda run: contents(run)[run.calls, run.positions])(node)
-        # A captured cache has one row for each token, but here what a slot holds changes from call to call.
-        written = graph[graph[node.inputs[1]].inputs[0]]
-        operation = Wrapped(node.operation, scores if isinstance(node.operation.core, Scores) else mix, ahead=True)
-        return rewire(1, lambda _: written)(replace(node, operation=operation))
+        written = graph[graph[node.name].inputs[1]].inputs[0]
+        operation = Wrapped(node.operation, read, (*node.operation.spanning, len(node.inputs)), ahead=True)
+        return replace(node, operation=operation, inputs=(*node.inputs, written))
 
     return edit
 
@@ -73,7 +67,13 @@ def _written_at(slots: Positions, run: Run) -> Array:
     return np.array(history)
 
 
-@fault("cache.not_written", Cache, does="Rows never reach the cache, so attention reads zeros", needs=_NEEDS, fix=_FIX)
+@fault(
+    "cache.not_written",
+    Cache,
+    does="Rows never reach the cache, so attention reads zeros or leftovers",
+    needs=_NEEDS,
+    fix=_FIX,
+)
 def _not_written(site: Site[Cache]) -> Iterator[Variant]:
     def without_last(values: Array) -> Array:
         return np.concatenate([values[:, :-1], 0 * values[:, -1:]], axis=1)

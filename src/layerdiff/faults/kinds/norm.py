@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
-from layerdiff.faults.edits import (
+from layerdiff.faults.edits import around, change, rebuild, view
     change,
     view,
 )
