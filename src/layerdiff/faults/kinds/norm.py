@@ -9,9 +9,6 @@ import numpy as np
 
 from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
 from layerdiff.faults.edits import around, change, rebuild, view
-    change,
-    view,
-)
 from layerdiff.faults.varieties import OddNorm
 from layerdiff.graph.node import Context, Node, Operation
 from layerdiff.graph.operations import Norm
