@@ -3,16 +3,30 @@
 Roles hold for input like `varied_calls`: 64 tokens or more, in a prefill, a second chunk and decode steps.
 """
 
-from engines.planted import caches, kernels, llama_orch, masks, norms, operations, positions, quantisation, weights
+from engines.planted import (
+    caches,
+    held_out,
+    kernels,
+    llama_orch,
+    masks,
+    norms,
+    operations,
+    positions,
+    quantisation,
+    weights,
+)
 from engines.planted.fault import FAULTS, Fault
+from engines.planted.held_out import HELD_OUT
 from engines.planted.llama_orch import ORCH_FAULTS, ORCH_FAULTS_WITH_DOWN_WEIGHT
 
 __all__ = [
     "FAULTS",
+    "HELD_OUT",
     "ORCH_FAULTS",
     "ORCH_FAULTS_WITH_DOWN_WEIGHT",
     "Fault",
     "caches",
+    "held_out",
     "kernels",
     "llama_orch",
     "masks",
