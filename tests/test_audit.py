@@ -149,6 +149,16 @@ def test_another_fine_tune_is_one_finding_that_doubts_the_original(audit_changed
     assert (finding.causes, "--original" in finding.next_step) == ([], True)
 
 
+def test_an_overflow_of_float16_is_named(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen2"), tmp_path / "large")
+    tensors = load_file(folder / "model.safetensors")
+    tensors[DOWN][3, 5] = -1e5
+    save_file(tensors, folder / "model.safetensors")
+    with np.errstate(over="ignore"):
+        converted = gguf_files.convert(folder, tmp_path / "model.gguf", "F16")
+    assert proven(layerdiff.audit(converted, folder)) == [["precision.overflow"]]
+
+
 def test_a_dropped_head_is_named(audit_changed):
     report = audit_changed("qwen2", "F16", lambda tensors: tensors.pop("lm_head.weight"))
     assert proven(report) == [["weight_source.tied_head"]]
@@ -233,6 +243,16 @@ def test_a_wrong_pre_tokeniser_shows_in_the_ids_of_hard_strings(original, tmp_pa
     assert proven(layerdiff.audit(tmp_path / "wrong.gguf", original("llama"))) == [["tokens.boundaries"]]
 
 
+def test_bos_is_compared_even_if_the_tokenizer_cannot_be_rebuilt(original, tmp_path):
+    healthy = gguf_files.convert(original("llama"), tmp_path / "healthy.gguf", "F16")
+    with edited(healthy, tmp_path / "wrong.gguf") as edit:
+        edit.value("tokenizer.ggml.pre")[:] = list(b"future")
+        MISTAKES["bos"][0](edit)
+    report = layerdiff.audit(tmp_path / "wrong.gguf", original("llama"))
+    assert proven(report) == [["tokens.bos_unwanted"]]
+    assert report.gaps[0].startswith("The ids of text:")
+
+
 def test_an_unrelated_model_is_bad_input(original):
     with pytest.raises(InputError, match="not a conversion"):
         layerdiff.audit(original("mistral"), original("llama"))
@@ -261,6 +281,15 @@ def test_outliers_and_tiny_rows_cost_no_more_than_their_type_allows(type_name):
     types = [{"F16": "float16", "BF16": "bfloat16"}.get(type_name, type_name)]
     assert compare_tensor(stored, values, types).agrees
     assert not compare_tensor(np.zeros_like(stored), values, types).agrees
+
+
+def test_an_importance_matrix_may_clip_an_outlier_but_not_enlarge_it():
+    kind, values = gguf.GGMLQuantizationType.Q5_0, np.random.default_rng(0).normal(size=(64, 512)).astype(np.float32)
+    stored = gguf.dequantize(gguf.quantize(values, kind), kind)
+    values[7, 100] = 25
+    for outlier, agrees in ((15, True), (35, False), (-15, False)):
+        stored[7, 100] = outlier
+        assert compare_tensor(stored, values, ["Q5_0"]).agrees == agrees
 
 
 def test_the_first_printed_values_of_a_weight_are_enough():

@@ -9,9 +9,11 @@ import numpy as np
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, STORAGE, Array, narrowest_format
 
 # One rounding to a float is at most 2.33 times its typical error, and so is a block of 32 whose scale is set by one
-# outlier. An importance matrix gives up some columns on purpose, which single rows feel more than the whole.
+# outlier. Blocks that share a quantised scale add to that, which single rows feel more than the whole.
 _TENSOR_LIMIT, _ROW_LIMIT = 3.0, 4.0
 _LARGEST_LIMIT = 0.9  # zeros have an error of 1, and no quantiser does that badly
+_COARSER_THAN_Q8 = 2 * 2.0**-7  # the types that use an importance matrix
+_VALUES_PER_GIVEN_UP = 128
 _FLOATS = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 
 
@@ -49,13 +51,18 @@ def compare_blocks(blocks: Iterable[tuple[Array, Array]], types: Sequence[str], 
     floor = max([step / 2, *(floor for _, floor in quantised)])
     with np.errstate(all="ignore"):
         sums = [_row_sums(actual, expected, types, coarse, floor) for actual, expected in blocks]
-        errors, squares, products, noises, counts = np.concatenate(sums, axis=1)
+        errors, given_up, squares, products, noises, counts = np.concatenate(sums, axis=1)
         total = max(float(squares.sum()), 1e-60)
         error, noise = math.sqrt(errors.sum() / total), math.sqrt(noises.sum() / total)
         scale = 1 + float(products.sum()) / total
-        rows = np.sqrt(errors / np.maximum(noises, 1e-60)) / _ROW_LIMIT
+        judged = np.maximum(errors - given_up, 0)
+        rows = np.sqrt(judged / np.maximum(noises, 1e-60)) / _ROW_LIMIT
     limit = max(_TENSOR_LIMIT * noise, 1e-30)
-    excesses = [error / (min(limit, _LARGEST_LIMIT) if noise < 1 else limit), float(rows.max(initial=0))]
+    excesses = [
+        math.sqrt(judged.sum() / total) / limit,
+        error / _LARGEST_LIMIT * (noise < 1),
+        float(rows.max(initial=0)),
+    ]
     if coarse:
         # A wrong scale can hide under the noise, but noise hardly moves the fitted one: least squares shrinks it
         # by the square of the error.
@@ -65,7 +72,7 @@ def compare_blocks(blocks: Iterable[tuple[Array, Array]], types: Sequence[str], 
 
 
 def _row_sums(actual: Array, expected: Array, types: Sequence[str], coarse: float, floor: float) -> Array:
-    """`[5, rows]`: squared error, squared size, error times value, squared noise, and the number of values."""
+    """`[6, rows]`: squared error, its intended part, squared size, error times value, squared noise, count."""
     actual, expected = (np.atleast_2d(np.asarray(each, np.float32)) for each in (actual, expected))
     actual, expected = (each.reshape(-1, each.shape[-1]) for each in (actual, expected))
     difference = actual - expected
@@ -79,7 +86,23 @@ def _row_sums(actual: Array, expected: Array, types: Sequence[str], coarse: floa
     spread = math.hypot(coarse, *(each.spread for each in set(formats)))
     floor = max(floor, *(each.smallest / 2 for each in formats))
     counts = np.full(len(errors), actual.shape[1])
-    return np.stack([errors, squares, products, squares * spread**2 + counts * floor**2, counts])
+    noises, given_up = squares * spread**2 + counts * floor**2, np.zeros(len(errors))
+    if coarse > _COARSER_THAN_Q8:
+        doubtful = errors > _TENSOR_LIMIT**2 * noises
+        given_up[doubtful] = _given_up(actual[doubtful], expected[doubtful])
+    return np.stack([errors, given_up, squares, products, noises, counts])
+
+
+def _given_up(actual: Array, expected: Array) -> Array:
+    """The squared error `[rows]` of each row's few worst values that shrank.
+
+    With an importance matrix, the quantiser clips an outlier in a column whose input is always small, to fit the rest
+    of its block better. That error is of the outlier's size, however many bits the type has.
+    """
+    shrank = (np.abs(actual) < np.abs(expected)) & (actual * expected >= 0)
+    losses = np.sort(np.square(actual - expected) * shrank, axis=1)
+    worst: Array = losses[:, losses.shape[1] - losses.shape[1] // _VALUES_PER_GIVEN_UP :].sum(axis=1)
+    return worst
 
 
 def _quantisation_cost(type_name: str) -> tuple[float, float]:

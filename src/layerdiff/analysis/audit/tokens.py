@@ -8,10 +8,10 @@ from layerdiff.analysis.audit.findings import file_finding, first_difference, re
 from layerdiff.analysis.audit.templates import compare_templates
 from layerdiff.analysis.audit.vocabulary import Vocabulary, read_vocabulary
 from layerdiff.analysis.side_checks.result import SideResult
-from layerdiff.errors import InputError
 from layerdiff.finding import Cause, Finding
+from layerdiff.models.files import ModelFiles
 from layerdiff.models.model import Model
-from layerdiff.models.tokenizer import find_tokenizer, load_tokenizer
+from layerdiff.models.tokenizer import find_tokenizer
 from layerdiff.report.text import counted
 
 # None starts with a space, where SentencePiece and its Hugging Face copy differ before any conversion. All are in
@@ -43,13 +43,14 @@ def compare_tokenizers(converted: Model, original: Model) -> SideResult:
         does, fix = "names no pre-tokeniser", "convert it with a current converter, which sets tokenizer.ggml.pre"
         cause = Cause("tokens", "tokens.boundaries", "partial", {}, does, "the original's way to split text", fix)
         result.findings.append(file_finding(f"The file {does}, so llama.cpp splits text by a generic rule", cause))
-    try:
-        theirs, ours = load_tokenizer(converted.files), load_tokenizer(original.files)
-    except InputError:
-        name = original.name if find_tokenizer(converted.files) else converted.name
-        result.gaps.append(f"The ids of text, BOS included: layerdiff cannot run the tokenizer of {name}.")
+    theirs, ours = find_tokenizer(converted.files), find_tokenizer(original.files)
+    frames = _frame(theirs, converted.files), _frame(ours, original.files)
+    result.findings += _compare_frames(*frames, converted.files.is_gguf)
+    if not theirs or not ours:
+        what = "text" if all("bos" in frame for frame in frames) else "text, BOS included"
+        name = original.name if theirs else converted.name
+        result.gaps.append(f"The ids of {what}: layerdiff cannot run the tokenizer of {name}.")
         return result
-    result.findings += _compare_frames(theirs, ours, converted.files.is_gguf)
     if not tables:  # other tables give other ids, and that is one fault
         result.findings += _compare_ids(theirs, ours, needed, None in (found.merges, needed.merges))
     return result
@@ -93,22 +94,22 @@ def _compare_markers(found: Vocabulary, needed: Vocabulary) -> Iterator[Finding]
             yield _finding(f"{name}_id", does, needs, f"set {name}_token_id to {allowed[0]}", id=token)
 
 
-def _frame(tokenizer: Tokenizer) -> dict[str, list[int]]:
-    """The ids that it puts before and after every text."""
-    encoding = tokenizer.encode("a")
-    own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [0]
-    return {"bos": encoding.ids[: own[0]], "eos": encoding.ids[own[-1] + 1 :]}
+def _frame(tokenizer: Tokenizer | None, files: ModelFiles) -> dict[str, bool]:
+    """Whether every text gets `bos` and `eos`. Without a tokenizer to run, as far as a GGUF file states it."""
+    if tokenizer is None:
+        keys = {name: f"tokenizer.ggml.add_{name}_token" for name in ("bos", "eos")}
+        return {name: bool(files.metadata[key]) for name, key in keys.items() if key in files.metadata}
+    added = tokenizer.encode("a").special_tokens_mask or [0]
+    return {"bos": bool(added[0]), "eos": bool(added[-1])}
 
 
-def _compare_frames(theirs: Tokenizer, ours: Tokenizer, is_gguf: bool) -> Iterator[Finding]:
-    found, needed = _frame(theirs), _frame(ours)
+def _compare_frames(found: dict[str, bool], needed: dict[str, bool], is_gguf: bool) -> Iterator[Finding]:
     for name, place in (("bos", "before"), ("eos", "after")):
-        if bool(found[name]) != bool(needed[name]):
-            verb, needs = ("puts", "none") if found[name] else ("puts no", f"id {needed[name][0]}")
+        if name in found and name in needed and found[name] != needed[name]:
+            verb, needs, fault = ("puts", "none", "unwanted") if found[name] else ("puts no", "one", "missing")
             does = f"{verb} {name.upper()} {place} a text, where the original puts {needs}"
             key = f"{'tokenizer.ggml.' if is_gguf else ''}add_{name}_token"
-            fault = f"{name}_{'unwanted' if found[name] else 'missing'}"
-            yield _finding(fault, does, needs, f"set {key} to {str(bool(needed[name])).lower()}")
+            yield _finding(f"{name}_{fault}", does, needs, f"set {key} to {str(needed[name]).lower()}")
 
 
 def _compare_ids(theirs: Tokenizer, ours: Tokenizer, needed: Vocabulary, sentencepiece: bool) -> Iterator[Finding]:
