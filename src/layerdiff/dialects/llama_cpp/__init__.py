@@ -30,7 +30,8 @@ def translate(trace: Trace, model: Model) -> Translation:
         reader = CallReader(model.graph)
         for record in group:
             reader.read(record)
-        reader.drop_unfinished(captured[-1])
+        if record is captured[-1]:
+            reader.drop_unfinished()
         rotations |= reader.rotations
         for name, record in reader.nodes.items():
             converted = _converted(record, model.graph[name], reader)

@@ -76,6 +76,7 @@ class CallReader:
         self.unknown: list[Record] = []
         self.rotations: dict[str, int] = {}
         """The size of the rotation that keys ("k") or values ("v") get before they are cached."""
+        self._newest = ""
         self._latest: dict[str, tuple[_Meaning | None, Record]] = {}
 
     def read(self, record: Record) -> None:
@@ -95,13 +96,15 @@ class CallReader:
                 # Whatever the projection reads is the attention's output, with any rotation undone.
                 self.nodes[replace(meaning, role="attn").node] = sources[-1][1]
         self._latest[record.name] = meaning, record
+        if meaning and self.nodes.get(meaning.node) is record:
+            self._newest = meaning.node
 
-    def drop_unfinished(self, last: Record) -> None:
-        """Forget the last tensor of a trace that stops before its bias or its position embedding is added."""
-        for name in [name for name, record in self.nodes.items() if record is last]:
-            awaited = self.graph[name].operation.weights().keys() & {"bias", "position_table"}
-            if awaited and last.attributes.get("op") in ("MUL_MAT", "MUL", "GET_ROWS"):
-                del self.nodes[name]
+    def drop_unfinished(self) -> None:
+        """Forget the last node of a trace that stops before its bias or its position embedding is added."""
+        if self._newest in self.nodes:
+            awaited = self.graph[self._newest].operation.weights().keys() & {"bias", "position_table"}
+            if awaited and self.nodes[self._newest].attributes.get("op") in ("MUL_MAT", "MUL", "GET_ROWS"):
+                del self.nodes[self._newest]
 
     def _copied(
         self, record: Record, operation: str, names: list[str], sources: list[_Meaning | None]
