@@ -20,10 +20,6 @@ class Edit:
         field = self.reader.fields[key.format(self.architecture)]
         return field.parts[field.data[0]]
 
-    def rename(self, name, new_name):
-        (tensor,) = (each for each in self.reader.tensors if each.name == name)
-        tensor.field.parts[1][:] = list(new_name.encode())
-
     def transpose(self, name):
         (tensor,) = (each for each in self.reader.tensors if each.name == name)
         tensor.data.reshape(-1)[:] = tensor.data.T.flatten()
