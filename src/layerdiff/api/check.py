@@ -24,6 +24,7 @@ from layerdiff.progress import Progress, silent
 from layerdiff.report.files import ReportPaths, check_report_paths
 from layerdiff.report.result import Result
 from layerdiff.trace.reading import TraceSource, read_trace
+from layerdiff.trace.renaming import Names, read_names, rename
 from layerdiff.trace.trace import Trace
 
 
@@ -36,6 +37,7 @@ def check(
     tokens: Tokens = None,
     prompt: str | None = None,
     length: int | None = None,
+    names: Names = None,
     precision: str | None = None,
     budget: float | None = None,
     original: str | os.PathLike[str] | None = None,
@@ -61,6 +63,7 @@ def check(
         format_named(precision)
     if budget is not None and not budget >= 0:
         raise InputError(f"--budget is {budget}. Give a number of seconds.")
+    labels = read_names(names)
     load_fault_files(faults)
     progress("Opening the model", 0)
     loaded = load_model(model)
@@ -69,6 +72,7 @@ def check(
     given = read_input(loaded, tokens, prompt, length)
 
     def judge(recorded: Trace, asked: Run | None, crash: str = "") -> Report:
+        (recorded,) = rename([recorded], labels)
         if asked:
             recorded = replace(recorded, given_calls=asked.as_calls())
         own = read_run(recorded, loaded)
@@ -86,7 +90,7 @@ def check(
             verdict="diverges" if about_input.findings else found.verdict,
             findings=about_input.findings + found.findings,
             notes=about_input.notes + found.notes,
-            gaps=about_input.gaps + found.gaps,
+            gaps=about_input.gaps + recorded.gaps + found.gaps,
         )
 
     if trace is not None:

@@ -65,6 +65,11 @@ def name_records(trace: Trace) -> Named:
             continue
         elif record.name == "lm_head_logits_top64":
             record = replace(record, attributes={"cut": True})
+        elif record.attributes.get("sizes_in_either_order") and node != record.name:
+            # Rows are longer than there are tokens, and scores are square. With a model, nothing is guessed.
+            shape = record.shape
+            flipped = shape[0] == shape[1] if len(shape) == 3 and node.endswith("scores") else shape[:1] > shape[-1:]
+            record = _reshaped(record, shape[::-1]) if flipped else record
         named.append((node, record))
     return named
 
@@ -101,10 +106,11 @@ def _shaped(record: Record, name: str, model: Model) -> Record:
         return record
     if record.positions and len(record.positions) == 1:
         record = replace(record, positions=tuple(range(record.positions[0], record.positions[0] + rows)))
-    if not record.attributes.get("sizes_in_either_order"):
-        return record
-    load = record.load
-    return replace(record, shape=shape, load=lambda: load().reshape(shape))
+    return _reshaped(record, shape) if record.attributes.get("sizes_in_either_order") else record
+
+
+def _reshaped(record: Record, shape: tuple[int, ...]) -> Record:
+    return replace(record, shape=shape, load=lambda: record.load().reshape(shape))
 
 
 def _attention_node(record: Record, first_records: dict[str, Record], model: Model, run: Run) -> str | None:

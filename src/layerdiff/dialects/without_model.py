@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import groupby
 
 from layerdiff.dialects import eval_callback, llama_orch, printed, torch_modules
+from layerdiff.dialects.llama_cpp import _placed
 from layerdiff.dialects.llama_cpp.nodes import CallReader
 from layerdiff.graph.node import Graph
 from layerdiff.numerics.formats import FLOAT16, FLOAT32, Format
@@ -23,7 +24,11 @@ def _name_llama_cpp(trace: Trace) -> Named:
         reader = CallReader(_AnyGraph(()))
         for record in records:
             reader.read(record)
-        named += [(name, each) for name, each in reader.nodes.items() if not (each.step and name.endswith("probs"))]
+        for name, record in reader.nodes.items():
+            if not name.endswith("probs"):
+                named.append((name, _placed(record, trace) if len(record.shape) == 2 else record))
+            elif not record.step:
+                named.append((name, record))
     return named
 
 

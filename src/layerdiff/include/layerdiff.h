@@ -29,19 +29,16 @@ typedef enum { LAYERDIFF_F32, LAYERDIFF_F16, LAYERDIFF_BF16, LAYERDIFF_I32 } lay
 
 #ifdef LAYERDIFF_DISABLE
 
-/* sizeof marks an argument as used without evaluating it. */
-#define LAYERDIFF_USE_(a, b, c) ((void)sizeof((a) + 0), (void)sizeof((b) + 0), (void)sizeof((c) + 0))
+/* Never defined: inside sizeof, arguments count as used and are not evaluated. */
+int layerdiff_unused_(int, ...);
+#define LAYERDIFF_IGNORE_(...) ((void)sizeof(layerdiff_unused_(0, __VA_ARGS__)))
 #define layerdiff_enabled() 0
-#define layerdiff_next_call(tokens, capacity) (LAYERDIFF_USE_(tokens, capacity, 0), 0)
-#define layerdiff_begin_call(tokens, count) LAYERDIFF_USE_(tokens, count, 0)
-#define layerdiff_rows(name, layer, data, type, rows, width) \
-    (LAYERDIFF_USE_(name, layer, !(data)), LAYERDIFF_USE_(type, rows, width))
-#define layerdiff_record(name, layer, data, type, rank, shape, strides, positions) \
-    (layerdiff_rows(name, layer, data, type, rank, shape), (void)sizeof(strides), (void)sizeof(positions))
-#define layerdiff_cuda_rows(name, layer, data, type, rows, width, stream) \
-    (layerdiff_rows(name, layer, data, type, rows, width), (void)sizeof(stream))
-#define layerdiff_cuda_record(name, layer, data, type, rank, shape, strides, positions, stream) \
-    (layerdiff_record(name, layer, data, type, rank, shape, strides, positions), (void)sizeof(stream))
+#define layerdiff_next_call(...) ((int)(0 * sizeof(layerdiff_unused_(0, __VA_ARGS__))))
+#define layerdiff_begin_call LAYERDIFF_IGNORE_
+#define layerdiff_record LAYERDIFF_IGNORE_
+#define layerdiff_rows LAYERDIFF_IGNORE_
+#define layerdiff_cuda_record LAYERDIFF_IGNORE_
+#define layerdiff_cuda_rows LAYERDIFF_IGNORE_
 #define layerdiff_flush() ((void)0)
 
 #else

@@ -33,8 +33,11 @@ class FileValues:
     def part(self, start: int, stop: int) -> Array:
         """A range of the flat values. Read, not mapped: mapped pages would count as memory in use."""
         stored = np.empty(min(stop, math.prod(self.shape)) - start, STORAGE[self.type])
-        with open(self.path, "rb") as file:
+        with open(self.path, "rb", buffering=0) as file:
             file.seek(self.offset + start * stored.itemsize)
-            if file.readinto(stored.data) != stored.nbytes:
-                raise InputError(f"{self.path} is cut short. Write or copy it again.")
+            unread = stored.view(np.uint8).data
+            while unread:  # one read gives at most 2 GB
+                if not (count := file.readinto(unread)):
+                    raise InputError(f"{self.path} is cut short. Write or copy it again.")
+                unread = unread[count:]
         return widen(stored, self.type)

@@ -12,7 +12,7 @@ from layerdiff.errors import InputError
 from layerdiff.numerics.formats import Array
 from layerdiff.trace.arrays import to_stored
 from layerdiff.trace.folder import DATA, FORMAT, INDEX, VERSION, is_trace_folder
-from layerdiff.trace.staging import Entry, Staging, is_on_gpu, refuse_graph_capture
+from layerdiff.trace.staging import Batch, Entry, Staging, gpu_of, refuse_graph_capture
 
 
 class Recorder:
@@ -57,24 +57,43 @@ class Recorder:
         """
         if self.path is None:
             return
-        entry: Entry = attributes | {"name": name}
+        entry: Entry = dict(attributes)
         if positions is not None:
             entry["positions"] = [int(position) for position in positions]
         with self._lock:
             if self._call is not None:
                 entry["call"] = self._call
-            if is_on_gpu(array):
-                refuse_graph_capture(name)
-                if self._make_room(array):
-                    self._staging.hold(entry, array.detach().clone() if copy else array)
-                    return
+            device = gpu_of(array)
+            if device and self._make_room(array.nbytes, device):
+                self._staging.hold(
+                    Batch(entry, [(name, array.detach().clone() if copy else array)], array.nbytes, device)
+                )
+                return
             stored, type_name = to_stored(array)
-            entry |= {"type": type_name, "shape": stored.shape}
             # Behind device copies it waits its turn, so that the trace keeps the order of execution.
-            if self._staging.waiting and self._make_room(stored):
-                self._staging.hold(entry, stored.copy())
+            if self._staging.waiting and self._make_room(stored.nbytes, None):
+                self._staging.hold(Batch(entry | {"type": type_name}, [(name, stored.copy())], stored.nbytes, None))
             else:
-                self._store(entry, stored)
+                self._store(entry | {"name": name, "type": type_name}, stored)
+
+    def record_copies(self, copies: Iterable[tuple[str, Any]], size: int, device: Any) -> None:
+        """Record named PyTorch tensors on `device`, `size` bytes in all, that nothing will write to again.
+
+        On a GPU, `copies` is not even iterated until they are written: there the engine waits for each line of Python.
+        """
+        if self.path is None:
+            return
+        with self._lock:
+            batch = Batch(
+                {} if self._call is None else {"call": self._call},
+                copies,
+                size,
+                device if device.type == "cuda" else None,
+            )
+            fits = batch.device and self._make_room(size, device)
+            self._staging.hold(batch)
+            if not fits:
+                self._drain()
 
     def flush(self) -> None:
         """Write the copies that wait on a GPU."""
@@ -100,17 +119,21 @@ class Recorder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _make_room(self, array: Any) -> bool:
-        if not self._staging.has_room(array):
+    def _make_room(self, size: int, device: Any) -> bool:
+        if device:
+            refuse_graph_capture()
+        if not self._staging.has_room(size, device):
             self._drain()
-        return self._staging.has_room(array)
+        return self._staging.has_room(size, device)
 
     def _drain(self) -> None:
-        for entry, stored in self._staging.drain():
-            self._store(entry, stored)
+        for batch in self._staging.drain():
+            for name, copy in batch.copies:
+                stored, type_name = to_stored(copy)
+                self._store({"name": name, "type": type_name} | batch.entry, stored)
 
     def _store(self, entry: Entry, stored: Array) -> None:
-        entry["offset"] = self._data.tell()
+        entry |= {"shape": stored.shape, "offset": self._data.tell()}
         self._data.write(stored.reshape(-1).data)
         self._data.flush()
         self._write(entry)

@@ -10,7 +10,7 @@ from layerdiff.analysis.diff.pairing import Aligned
 from layerdiff.numerics.formats import Array
 from layerdiff.report.trace_results import Mismatch, Spread
 
-_BLOCK = 1 << 17
+_BLOCK = 1 << 16
 _SMALLEST_ROW = 0.05  # of the median row: rows near zero would make any error look large
 
 
@@ -41,6 +41,7 @@ class Measures:
     not_finite: int
     mismatches: int | None
     whole_numbers: bool
+    partial: bool
 
 
 def blocks(aligned: Aligned) -> Iterator[tuple[int, Array, Array]]:
@@ -95,6 +96,7 @@ def measure(aligned: Aligned, tolerance: Tolerance | None = None) -> Measures:
         not_finite,
         mismatches if tolerance else None,
         whole_numbers,
+        aligned.partial,
     )
 
 

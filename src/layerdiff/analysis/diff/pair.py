@@ -1,12 +1,14 @@
 """Compares two traces, tensor by tensor."""
 
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from layerdiff.analysis.diff.limits import JUMP, Limits, explaining, within
-from layerdiff.analysis.diff.measuring import Tolerance, first_mismatch, measure
+from layerdiff.analysis.diff.measuring import Measures, Tolerance, first_mismatch, measure
 from layerdiff.analysis.diff.pairing import Aligned, align, shared_names
 from layerdiff.analysis.diff.relations import MOST_VALUES, PERMUTED_COLUMNS, find_relation
 from layerdiff.analysis.diff.side import Side
@@ -17,6 +19,7 @@ from layerdiff.report.trace_results import PairDiff, TensorDiff
 from layerdiff.trace.node_names import INPUT_NAMES, execution_key, node_role
 
 _MOST_RELATIONS = 8
+_MOST_THREADS = 4
 _SPARSE = 4
 _ROTATED = ("q", "k", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache")
 
@@ -41,14 +44,18 @@ class Pair:
                 "The two order the values of Q and K differently, so those were compared as sets where rows are whole."
             )
             names = [name for name in names if node_role(name) not in _ROTATED or not self._is_cut(name)]
-        for index, name in enumerate(names):
-            progress(f"Comparing {self.first.letter} with {self.second.letter}", index / len(names))
-            tensor = self._compare(name, limits, as_sets=reordered and node_role(name) in _ROTATED)
-            if tensor is None:
-                continue
-            self.tensors[name] = tensor
-            if tensor.status == "agrees" and not self._step(name):
-                limits.largest = max(limits.largest, tensor.error or 0.0)
+        as_sets = [reordered and node_role(name) in _ROTATED for name in names]
+        # NumPy and file reads release the interpreter, so tensors are measured side by side, then judged in order.
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+        try:
+            for index, found in enumerate(pool.map(self._measure, names, as_sets)):
+                progress(f"Comparing {self.first.letter} with {self.second.letter}", index / len(names))
+                name = names[index]
+                self.tensors[name] = tensor = self._judge(name, found, limits, as_sets[index])
+                if tensor.status == "agrees" and not self._step(name):
+                    limits.largest = max(limits.largest, tensor.error or 0.0)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     @property
     def only_in(self) -> dict[str, list[str]]:
@@ -137,34 +144,34 @@ class Pair:
     def _step(self, name: str) -> float:
         return sum(side.records[name][0].step for side in (self.first, self.second))
 
-    def _compare(self, name: str, limits: Limits, as_sets: bool = False) -> TensorDiff | None:
-        """None where both are empty."""
-        records = self.first.records[name][0], self.second.records[name][0]
-        if not records[0].size and not records[1].size:
-            return None
-        labels, shapes = [each.name for each in records], [list(each.shape) for each in records]
+    def _align(self, name: str, as_sets: bool) -> Aligned | None:
         aligned = align(name, self.first, self.second)
-        if aligned is None:
-            comparable = records[0].size == records[1].size <= MOST_VALUES
-            first, second = (each.load() for each in records) if comparable else (None, None)
-            relation = (
-                "" if first is None or second is None else find_relation(first, second, shapes[0][-1], limits.current)
-            )
+        if aligned is None or not as_sets:
+            return aligned
+        size = math.prod(aligned.shape)
+        sets = [np.sort(read(0, size).reshape(-1, aligned.width)) for read in (aligned.first, aligned.second)]
+        return Aligned.of(sets[0], sets[1], aligned.positions, aligned.partial)
+
+    def _measure(self, name: str, as_sets: bool = False) -> Measures | None:
+        aligned = self._align(name, as_sets)
+        return aligned and measure(aligned, self.tolerance)
+
+    def _judge(self, name: str, found: Measures | None, limits: Limits, as_sets: bool = False) -> TensorDiff:
+        first, second = records = self.first.records[name][0], self.second.records[name][0]
+        labels, shapes = [each.name for each in records], [list(each.shape) for each in records]
+        if found is None:
+            comparable = first.shape and first.shape != second.shape and first.size == second.size <= MOST_VALUES
+            relation = find_relation(first.load(), second.load(), first.shape[-1], limits.current) if comparable else ""
             return TensorDiff(name, labels, shapes, "shape mismatch", relation=relation)
-        if as_sets:
-            size = math.prod(aligned.shape)
-            sets = [np.sort(read(0, size).reshape(-1, aligned.width)) for read in (aligned.first, aligned.second)]
-            aligned = Aligned.of(sets[0], sets[1], aligned.positions, aligned.partial)
-        if aligned.partial:
+        if found.partial:
             self._partial.append(name)
-        found = measure(aligned, self.tolerance)
         limit = limits.allowed(found, self._step(name))
         agrees = not found.mismatches if self.tolerance else within(found, limit)
         tensor = TensorDiff(
             *(name, labels, shapes, "agrees" if agrees else "diverges", found.error, None if self.tolerance else limit),
             *(found.l2, found.linf, found.mean_difference, found.spreads, found.not_finite, found.mismatches),
         )
-        if not agrees:
+        if not agrees and (aligned := self._align(name, as_sets)):
             # The worst value always counts, so that there is a first one.
             tolerance = self.tolerance or Tolerance(min(limit * found.typical, found.linf / 2), 0.0)
             tensor.first_mismatch = first_mismatch(aligned, tolerance)
@@ -181,8 +188,8 @@ class Pair:
         if first is None or after is None:
             return False
         trial = Pair(self.first, self.second, self.precision, self.tolerance)
-        turned, result = trial._compare(first, limits), trial._compare(after, limits)
-        if not turned or not result or turned.status != "diverges" or result.status != "agrees":
+        turned, result = (trial._judge(name, trial._measure(name), limits) for name in (first, after))
+        if turned.status != "diverges" or result.status != "agrees":
             return False
         return turned.relation == PERMUTED_COLUMNS or self._is_cut(first)
 

@@ -41,6 +41,7 @@ def shared_names(first: Side, second: Side) -> list[str]:
     """In order of execution: by the names of nodes if all are, or else as recorded."""
     leader, other = (second, first) if second.trace.ordered and not first.trace.ordered else (first, second)
     names = [name for name in leader.records if name in other.records and name not in INPUT_NAMES]
+    names = [name for name in names if leader.records[name][0].size or other.records[name][0].size]
     nodes = {name: key for name in names if (key := execution_key(name))}
     if leader.trace.ordered and any(name not in nodes and not name.startswith("weights.") for name in names):
         return names
@@ -67,7 +68,9 @@ def align(name: str, first: Side, second: Side) -> Aligned | None:
     cut = role in ("logits", "scores", "probs") or any(each.attributes.get("cut") for each in (one, other))
     if values.shape[1:] != other_values.shape[1:] and not (cut and values.shape[1:-1] == other_values.shape[1:-1]):
         return None
-    if len(rows) != len(other_rows) and not (sure or other_sure):
+    # Rows that were merely counted start at position 0 only if nothing says otherwise.
+    placed = (sure and other_sure) or (runs[0] is None and (sure or other_sure))
+    if len(rows) != len(other_rows) and not placed:
         if role != "logits" or min(len(rows), len(other_rows)) > 1:
             return None
         rows, other_rows = rows - rows[-1], other_rows - other_rows[-1]  # most engines keep only the last logits
@@ -108,6 +111,8 @@ def _table(records: Sequence[Record], run: Run | None, role: str, hint: int) -> 
             return None
         choices = row_choices(record, index, len(records), run) if run else []
         choices = [np.array(record.positions)] if record.positions else choices
+        if record.step and not record.positions and role != "logits":  # printed once for each token, from the first
+            choices = [np.array([index])]
         counts = _row_counts(record, role, hint)
         rows = next((rows for rows in choices if len(rows) in counts), None)
         if rows is None:
@@ -131,8 +136,6 @@ def _row_counts(record: Record, role: str, hint: int) -> list[int]:
         return [record.size]
     if len(shape) == 1:
         return [record.size // hint] if hint and record.size % hint == 0 else [1]
-    if record.attributes.get("sizes_in_either_order"):
-        return [*shape]
     by_head = role in ("q", "k", "v", "attn") or role[:2] in ("q_", "k_", "v_")
     return [*shape[: len(shape) - 1], *([1] if by_head else [])] if role else shape[:1]
 
@@ -143,6 +146,6 @@ def _by_row(record: Record, count: int, role: str) -> Array:
         return values.reshape(-1, count, record.size // count if len(record.shape) < 3 else record.shape[-1]).swapaxes(
             0, 1
         )
-    if len(shape) == 3 and shape[0] != count == shape[1] and not record.attributes.get("sizes_in_either_order"):
+    if len(shape) == 3 and shape[0] != count == shape[1]:
         values = values.reshape(shape).swapaxes(0, 1)
     return values.reshape(count, -1)

@@ -9,6 +9,7 @@ from layerdiff.analysis.side_checks.lone_trace import LoneTrace
 from layerdiff.dialects.without_model import hidden_format, name_records
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_named, narrowest_format
+from layerdiff.trace.node_names import node_role
 from layerdiff.trace.trace import Trace
 
 _DECLARED = {"float16": FLOAT16, "bfloat16": BFLOAT16}
@@ -40,7 +41,7 @@ class Side(LoneTrace):
     @cached_property
     def format(self) -> Format:
         """The narrowest format that the trace declares, or that its cache or a fair share of its tensors show."""
-        found = {}
+        found: dict[str, Format] = {}
         for name, head in self.heads.items():
             record, finite = self.records[name][0], head[np.isfinite(head)]
             # Whole numbers and constants fit any format, and so do rows of a 16-bit table in any engine.
@@ -48,9 +49,11 @@ class Side(LoneTrace):
             if name == "embed" or name.startswith("weights."):
                 telling = False
             if telling or record.type in _DECLARED:
-                found[name] = _DECLARED.get(record.type) or narrowest_format(finite)
+                # Each role counts once, by its widest tensor: a fault can make one look narrow.
+                role, shown = node_role(name) or name, _DECLARED.get(record.type) or narrowest_format(finite)
+                found[role] = max(shown, found.get(role, shown), key=lambda each: each.bits)
         formats = [each for each, count in Counter(found.values()).items() if 4 * count >= len(found)]
-        formats += [each for name, each in found.items() if name.endswith("_cache")]
+        formats += [each for role, each in found.items() if role.endswith("_cache")]
         declared = self.trace.metadata.get("precision")
         formats += [format_named(str(declared)) if declared else FLOAT32, hidden_format(self.trace)]
         return min(formats, key=lambda each: each.bits)

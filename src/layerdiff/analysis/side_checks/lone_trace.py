@@ -39,8 +39,9 @@ class LoneTrace:
         """Groups of equal tensors, each in order of execution."""
         known = all(map(execution_key, self._tails))
         order = sorted(self._tails, key=lambda name: execution_key(name) or (0, 0)) if known else self._tails
-        tails = {name: self._tails[name] for name in order if not name.endswith("_cache")}
-        return aliasing.identical_groups(tails, self.flat)
+        # Caches are kept apart, since each equals what it stores.
+        parts = ({name: self._tails[name] for name in order if name.endswith("_cache") == cache} for cache in (0, 1))
+        return [group for tails in parts for group in aliasing.identical_groups(tails, self.flat)]
 
     def corruption(self) -> SideResult:
         """Values that no arithmetic gives. Whether the engine or only its logger read them takes more to tell."""
@@ -53,7 +54,7 @@ class LoneTrace:
         heads = {name: self.heads[name] for name in names if name not in printed}
         result = SideResult()
         report_corruption(
-            {name: kind for name, kind in find_corrupt(heads, printed, names).items() if kind.telling}, result
+            {name: kind for name, kind in find_corrupt(heads, printed, [*self.heads]).items() if kind.telling}, result
         )
         return result
 

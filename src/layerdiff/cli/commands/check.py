@@ -15,6 +15,7 @@ from layerdiff.cli.options import (
     with_engine_options,
 )
 from layerdiff.cli.output import ReportOption, finish, progress_bar
+from layerdiff.cli.trace_options import NamesOption
 
 
 class _Parser(TyperCommand):
@@ -37,11 +38,12 @@ PARSER = _Parser
 def command(
     context: typer.Context,
     model: ModelOption,
-    trace: Annotated[Path | None, typer.Argument(help="A trace folder, an .npz file or a .safetensors file.")] = None,
+    trace: Annotated[Path | None, typer.Argument(help="A trace, in any format that `show` reads.")] = None,
     engine: Annotated[str | None, typer.Option(metavar="NAME", help="Capture from transformers or llama.cpp.")] = None,
     tokens: TokensOption = None,
     prompt: PromptOption = None,
     length: LengthOption = None,
+    names: NamesOption = None,
     precision: Annotated[
         str | None, typer.Option(metavar="TYPE", help="The engine's working type, if the trace misleads: f16, bf16…")
     ] = None,
@@ -72,6 +74,7 @@ def command(
             tokens=tokens,
             prompt=prompt,
             length=length,
+            names=names,
             precision=precision,
             budget=budget,
             original=original,
