@@ -19,7 +19,8 @@ LAYERS = [
     {"models", "dialects", "faults", "inputs", "capturing", "report"},
     {"analysis"},
     {"api"},
-    {"cli", "__init__", "__main__"},
+    {"testing"},
+    {"cli", "pytest_plugin", "__init__", "__main__"},
 ]
 RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
 

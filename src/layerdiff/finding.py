@@ -6,6 +6,7 @@ from typing import Any, Literal
 Verdict = Literal["agrees", "diverges", "inconclusive"]
 Source = Literal["engine", "file", "server", "capture"]
 Status = Literal["reproduced", "tied", "partial"]
+State = Literal["fixed", "still there", "new", "not checked"]
 
 EXIT_STATUS: dict[Verdict, int] = {"agrees": 0, "diverges": 1, "inconclusive": 3}
 
@@ -70,6 +71,19 @@ class Finding:
     """Ids of faults that would have shown here and do not fit."""
     untestable: list[str] = field(default_factory=list)
     """Ids of faults that change nothing measurable on this input."""
+    allowed: bool = False
+    """The user accepts it, so it does not decide the verdict."""
+    change: State | None = None
+    """Against the baseline, if there is one."""
+
+    @property
+    def proven(self) -> list[Cause]:
+        return [cause for cause in self.causes if cause.status == "reproduced"]
+
+    @property
+    def explained(self) -> bool:
+        """Whether proven causes account for all of its error. A replay gives a shape only to error that is left."""
+        return bool(self.proven) and self.proven == self.causes and not (self.shape and self.evidence_node)
 
 
 @dataclass
@@ -97,6 +111,74 @@ class NodeResult:
 
 
 @dataclass
+class Provenance:
+    """What was run, when, and on what."""
+
+    time: str = ""
+    """ISO 8601, in UTC."""
+    command: str = ""
+    model_fingerprint: str | None = None
+    engine_commit: str | None = None
+    """Ends in `-dirty` where tracked files had changed."""
+    note: str | None = None
+
+
+@dataclass
+class Change:
+    """What became of one fault between two runs."""
+
+    state: State
+    title: str
+    id: str | None = None
+    """Of its cause, where one is proven."""
+    caveat: str = ""
+    """Why it could not be checked now, could not have shown before, or may be another fault."""
+
+
+@dataclass
+class Baseline:
+    name: str
+    changes: list[Change] = field(default_factory=list)
+
+
+@dataclass
+class Profile:
+    """Error over noise along one axis. Each point is the worst of `step` neighbours."""
+
+    step: int
+    engine: list[float]
+    cause: list[float] | None = None
+    """What is left when the faults are replayed."""
+
+
+@dataclass
+class NodeDetail:
+    positions: list[int]
+    """The position of each point of `by_position`."""
+    by_position: Profile
+    by_head: Profile | None
+    by_channel: Profile
+    """Within a head, where there are heads."""
+    channel_word: Literal["channel", "key"]
+    unpinned_error: float
+    """Against a reference that runs from the tokens alone."""
+    position: int
+    first_column: int
+    """Where `engine`, `reference` and `cause` were cut from: around the worst value of the worst row."""
+    engine: list[float]
+    reference: list[float]
+    cause: list[float] | None
+
+
+@dataclass
+class Detail:
+    """What only the HTML page shows."""
+
+    nodes: dict[str, NodeDetail]
+    token_texts: list[str]
+
+
+@dataclass
 class Report:
     """The result of a check."""
 
@@ -114,6 +196,11 @@ class Report:
     tokens: list[int] = field(default_factory=list)
     calls: list[int] = field(default_factory=list)
     """The number of tokens in each forward call."""
+    compared: list[str] = field(default_factory=list)
+    """What was checked besides `nodes`: `conversion`, `tokens`, `weights`, `token_probs`, `next_token`."""
+    provenance: Provenance | None = None
+    baseline: Baseline | None = None
+    detail: Detail | None = field(default=None, compare=False, repr=False, metadata={"saved": False})
 
     @property
     def exit_status(self) -> int:

@@ -24,7 +24,9 @@ def _checked(paths: list[Path] | None) -> list[Path] | None:
 
 ReportOption = Annotated[
     list[Path] | None,
-    typer.Option("--report", metavar="FILE", callback=_checked, help="Also write a .json or .md report. Repeatable."),
+    typer.Option(
+        "--report", metavar="FILE", callback=_checked, help="Also write a .json, .md or .html report. Repeatable."
+    ),
 ]
 
 

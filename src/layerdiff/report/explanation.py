@@ -1,8 +1,11 @@
 """A finding as labelled lines of plain text, for every renderer that people read."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import get_args
 
-from layerdiff.finding import Cause, Finding, Report
+from layerdiff.finding import Cause, Change, Finding, Provenance, Report, State
 from layerdiff.report.text import counted, figure, shortened
 
 _SOURCES = {"file": "the model file", "server": "the server", "capture": "the capture, not the engine"}
@@ -11,18 +14,73 @@ _LAYER = re.compile(r"^(layers|blk)\.\d+\.|-\d+$")
 
 def headline(report: Report) -> str:
     """What follows the verdict."""
-    faults = counted(len(report.findings), "fault") if report.findings else ""
+    kinds = Counter("allowed fault" if finding.allowed else "fault" for finding in report.findings)
+    faults = ", ".join(counted(count, noun) for noun, count in sorted(kinds.items(), reverse=True))
     return " · ".join(filter(None, (faults, report.summary)))
 
 
+def marks(finding: Finding) -> list[str]:
+    return [mark for mark in (finding.change, "allowed" if finding.allowed else None) if mark]
+
+
+def marked_title(finding: Finding) -> str:
+    return f"{finding.title} ({', '.join(marks(finding))})" if marks(finding) else finding.title
+
+
+def progress_made(changes: Sequence[Change]) -> str:
+    """The changes since an earlier run, counted."""
+    counts = Counter(change.state for change in changes)
+    text = ", ".join(f"{counts[state]} {state}" for state in get_args(State) if counts[state]) or "no fault in either"
+    broke = any(change.state == "new" and not change.caveat for change in changes)
+    if counts["fixed"] and counts["still there"] and not broke:
+        text += ". Keep the change, even if the output is no better yet"
+    return text
+
+
+def describe_change(change: Change) -> str:
+    return "".join([change.title, f"  [{change.id}]" if change.id else "", change.caveat and f"; {change.caveat}"])
+
+
+def facts(report: Report) -> list[tuple[str, str]]:
+    """What was run."""
+    provenance = report.provenance or Provenance()
+    lines = {
+        "Model": report.model,
+        "Model fingerprint": provenance.model_fingerprint,
+        "Precision": report.precision,
+        "Tokens": ", ".join(map(str, report.tokens)),
+        "Tokens in each call": ", ".join(map(str, report.calls)),
+        "Time": provenance.time,
+        "Command": provenance.command,
+        "Engine commit": provenance.engine_commit,
+        "Note": provenance.note,
+    }
+    return [(label, text) for label, text in lines.items() if text]
+
+
+def particulars(finding: Finding) -> list[tuple[str, str]]:
+    """What a file adds to `explain`."""
+    lines = {
+        "measured at": finding.evidence_node,
+        "nodes": ", ".join(finding.nodes),
+        "ruled out": ", ".join(finding.ruled_out),
+        "this input cannot test": ", ".join(finding.untestable),
+    }
+    return [(label, text) for label, text in lines.items() if text]
+
+
+def parameters(cause: Cause) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in cause.params.items())
+
+
 def explain(finding: Finding, report: Report) -> list[tuple[str, str]]:
-    proven = [cause for cause in finding.causes if cause.status == "reproduced"]
+    proven = finding.proven
     lines = [
         ("in", _SOURCES.get(finding.source, "")),
         ("at", _place(finding, report)),
         ("why", _evidence(finding, proven)),
         *((cause.status, _candidate(cause)) for cause in finding.causes if cause.status != "reproduced"),
-        ("shape", "" if proven else finding.shape),
+        ("shape", "" if finding.explained else finding.shape),
         *(("fix", fix) for fix in dict.fromkeys(cause.fix for cause in proven)),
         ("impact", _impact(finding)),
         ("next", finding.next_step),

@@ -1,47 +1,65 @@
 """Report files, whose suffix says their format."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from copy import copy
 from pathlib import Path
 
 from layerdiff.errors import InputError
 from layerdiff.finding import Report
+from layerdiff.report.html import to_html
 from layerdiff.report.json_format import from_json, to_json
 from layerdiff.report.markdown import to_markdown
+from layerdiff.report.provenance import stamp
 
 ReportPaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
-_RENDERERS: dict[str, Callable[[Report], str]] = {".json": to_json, ".md": to_markdown}
+_RENDERERS: dict[str, Callable[[Report], str]] = {".json": to_json, ".md": to_markdown, ".html": to_html}
 
 
-def check_report_paths(paths: ReportPaths) -> list[Path]:
+def check_report_paths(paths: ReportPaths, suffixes: Collection[str] = tuple(_RENDERERS)) -> list[Path]:
     """Refuse, before any long work, what could not be written after it."""
     listed = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())]
     for path in listed:
-        if path.suffix.lower() not in _RENDERERS:
-            raise InputError(f"Cannot tell the report format of {path}. End its name with {' or '.join(_RENDERERS)}.")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        if path.suffix.lower() not in suffixes:
+            raise InputError(f"Cannot tell the report format of {path}. End its name with {' or '.join(suffixes)}.")
+        if path.is_dir() or not may_create(path):
             raise InputError(f"The report {path} cannot be written. Name a file in a folder that you may write to.")
     return listed
 
 
+def may_create(path: Path) -> bool:
+    folder = next((parent for parent in path.absolute().parents if parent.exists()), None)
+    return folder is not None and folder.is_dir() and os.access(folder, os.W_OK)
+
+
+def needs_detail(paths: ReportPaths) -> bool:
+    return any(path.suffix.lower() == ".html" for path in check_report_paths(paths))
+
+
 def save_reports(report: Report, paths: ReportPaths) -> None:
-    """Each file appears whole or not at all."""
+    report = copy(report)
+    report.provenance = report.provenance or stamp()
     for path in check_report_paths(paths):
-        text = _RENDERERS[path.suffix.lower()](report)
-        target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".layerdiff-{os.getpid()}.tmp")
-        try:
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, _RENDERERS[path.suffix.lower()](report))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """The file appears whole or not at all."""
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".layerdiff-{os.getpid()}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_report(path: str | os.PathLike[str]) -> Report:
     """Read a JSON report back."""
-    if not Path(path).is_file():
-        raise InputError(f"The report {path} does not exist. Check the path.")
-    return from_json(Path(path).read_bytes(), str(path))
+    file = Path(path).expanduser()
+    if not file.is_file():
+        problem = "is not a file" if file.exists() else "does not exist"
+        raise InputError(f"The report {path} {problem}. Pass a .json file from --report.")
+    return from_json(file.read_bytes(), str(path))

@@ -4,7 +4,7 @@ import json
 import math
 import types
 import typing
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from typing import Any
 
 from layerdiff.errors import InputError
@@ -30,6 +30,10 @@ def from_json(text: str | bytes, origin: str = "The text") -> Report:
     return report
 
 
+def _saved_fields(kind: Any) -> list[Field[Any]]:
+    return [each for each in fields(kind) if each.metadata.get("saved", True)]
+
+
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays
         value = value.tolist()
@@ -38,7 +42,7 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if is_dataclass(value):
-        return {each.name: _plain(getattr(value, each.name)) for each in fields(value)}
+        return {each.name: _plain(getattr(value, each.name)) for each in _saved_fields(value)}
     if isinstance(value, dict):
         return {str(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple | range):
@@ -56,7 +60,7 @@ def _typed(kind: Any, value: Any) -> Any:
     if origin is list and isinstance(value, list):
         return [_typed(parts[0], each) for each in value]
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        known = [each for each in fields(kind) if each.name in value]
+        known = [each for each in _saved_fields(kind) if each.name in value]
         return kind(**{each.name: _typed(each.type, value[each.name]) for each in known})
     if kind is float and (isinstance(value, int | float) or value in _NOT_FINITE):
         return float(value)

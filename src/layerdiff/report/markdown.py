@@ -4,7 +4,16 @@ import re
 from collections.abc import Iterable, Iterator
 
 from layerdiff.finding import Cause, Finding, NodeResult, Report
-from layerdiff.report.explanation import explain, headline
+from layerdiff.report.explanation import (
+    describe_change,
+    explain,
+    facts,
+    headline,
+    marked_title,
+    parameters,
+    particulars,
+    progress_made,
+)
 from layerdiff.report.text import figure, printable
 
 # An underscore between letters or digits is not markup, and node names are full of them.
@@ -18,56 +27,50 @@ _NODE_COLUMNS = (
 
 
 def to_markdown(report: Report) -> str:
-    facts = {
-        "Model": report.model,
-        "Precision": report.precision,
-        "Tokens": ", ".join(map(str, report.tokens)),
-        "Tokens in each call": ", ".join(map(str, report.calls)),
-    }
-    blocks = [f"# layerdiff: {report.verdict}", _escaped(headline(report))]
+    blocks = [f"# layerdiff: {report.verdict}", escaped(headline(report))]
+    if report.baseline:
+        changes = report.baseline.changes
+        blocks += [f"## Since {escaped(report.baseline.name)}", progress_made(changes)]
+        blocks.append(labelled((each.state, describe_change(each)) for each in changes))
     for number, finding in enumerate(report.findings, 1):
-        blocks += [f"## {number}. {_escaped(finding.title)}", *_finding(finding, report)]
+        blocks += [f"## {number}. {escaped(marked_title(finding))}", *_finding(finding, report)]
     for title, body in (
-        ("Notes", "\n".join(f"- {_escaped(note)}" for note in report.notes)),
-        ("Not checked", "\n".join(f"- {_escaped(gap)}" for gap in report.gaps)),
-        ("Input", _labelled(facts.items())),
+        ("Notes", bulleted(report.notes)),
+        ("Not checked", bulleted(report.gaps)),
+        ("Input", labelled(facts(report))),
         ("Nodes", _table(_NODE_COLUMNS, map(_node_row, report.nodes))),
     ):
         blocks += [f"## {title}", body] if body else []
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _escaped(text: object) -> str:
+def escaped(text: object) -> str:
     return _BLOCK_START.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", printable(text).strip()))
 
 
-def _labelled(lines: Iterable[tuple[str, str]]) -> str:
-    return "\n".join(f"- **{label.capitalize()}:** {_escaped(text)}" for label, text in lines if text)
+def bulleted(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {escaped(line)}" for line in lines)
+
+
+def labelled(lines: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"- **{label.capitalize()}:** {escaped(text)}" for label, text in lines if text)
 
 
 def _table(columns: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
-    body = [["" if cell is None else _escaped(cell) for cell in row] for row in rows]
+    body = [["" if cell is None else escaped(cell) for cell in row] for row in rows]
     return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *body)) if body else ""
 
 
 def _finding(finding: Finding, report: Report) -> Iterator[str]:
-    yield _labelled(dict.fromkeys([*explain(finding, report), ("shape", finding.shape)]))
+    yield labelled(dict.fromkeys([*explain(finding, report), ("shape", finding.shape)]))
     yield _table(_CAUSE_COLUMNS, map(_cause_row, finding.causes))
-    yield _labelled(
-        [
-            ("measured at", finding.evidence_node or ""),
-            ("nodes", ", ".join(finding.nodes)),
-            ("ruled out", ", ".join(finding.ruled_out)),
-            ("this input cannot test", ", ".join(finding.untestable)),
-        ]
-    )
+    yield labelled(particulars(finding))
 
 
 def _cause_row(cause: Cause) -> Iterable[object]:
-    parameters = ", ".join(f"{name} = {value}" for name, value in cause.params.items())
     left = None if cause.error is None else figure(cause.error)
     same = ", ".join(cause.same_maths)
-    return cause.id, cause.status, cause.engine_does, cause.model_needs, parameters, left, cause.fix, same
+    return cause.id, cause.status, cause.engine_does, cause.model_needs, parameters(cause), left, cause.fix, same
 
 
 def _node_row(node: NodeResult) -> Iterable[object]:

@@ -5,6 +5,7 @@ from typing import Self
 
 from layerdiff.finding import Report
 from layerdiff.report.files import ReportPaths, save_reports
+from layerdiff.report.html import to_html
 from layerdiff.report.json_format import to_json
 from layerdiff.report.markdown import to_markdown
 from layerdiff.report.terminal import to_text
@@ -29,6 +30,9 @@ class Result(Report):
     def to_markdown(self) -> str:
         return to_markdown(self)
 
+    def to_html(self) -> str:
+        return to_html(self)
+
     def save(self, paths: ReportPaths) -> None:
-        """Write one or more `.json` or `.md` files."""
+        """Write one or more `.json`, `.md` or `.html` files."""
         save_reports(self, paths)
