@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from layerdiff.api.demo import demo as demo
     from layerdiff.api.diff import diff as diff
     from layerdiff.api.header import header as header
+    from layerdiff.api.history import history as history
     from layerdiff.api.show import show as show
     from layerdiff.capturing.transformers import capture_model as capture_model
     from layerdiff.errors import InputError as InputError
@@ -33,6 +34,7 @@ _HOMES = {
     "demo": "api.demo",
     "diff": "api.diff",
     "header": "api.header",
+    "history": "api.history",
     "list_faults": "faults.catalogue",
     "load_model": "models.model",
     "read_trace": "trace.reading",
@@ -42,6 +44,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("layerdiff.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'layerdiff' has no attribute {name!r}")
     return getattr(import_module(f"layerdiff.{_HOMES[name]}"), name)

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from layerdiff.analysis.audit.conversion import audit_conversion
 from layerdiff.analysis.audit.loading import load_converted
+from layerdiff.analysis.provenance import fingerprint
 from layerdiff.finding import Report
 from layerdiff.graph.run import Run
 from layerdiff.inputs.given import Tokens, read_input
 from layerdiff.models.model import Model, load_model
 from layerdiff.progress import Progress, silent
 from layerdiff.report.files import ReportPaths, check_report_paths
+from layerdiff.report.provenance import stamp
 from layerdiff.report.result import Result
 
 
@@ -32,7 +34,8 @@ def audit(
     model, runnable = load_converted(converted)
     source = load_model(original)
     run = read_input(source, tokens, prompt, None).run_or_default(source)
-    result = Result.of(audit_conversion(model, source, run, runnable, progress))
+    found = audit_conversion(model, source, run, runnable, progress)
+    result = Result.of(replace(found, compared=["conversion"], provenance=stamp(fingerprint(model))))
     result.save(paths)
     return result
 

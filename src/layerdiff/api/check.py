@@ -4,10 +4,17 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from layerdiff.analysis.allowing import allow as allow_faults
+from layerdiff.analysis.allowing import read_allowed
 from layerdiff.analysis.binding import read_run
-from layerdiff.analysis.check import check_trace
+from layerdiff.analysis.check import Examination, examine
+from layerdiff.analysis.detail import measure_detail
+from layerdiff.analysis.provenance import engine_folder, fingerprint
+from layerdiff.analysis.record.baseline import with_baseline
+from layerdiff.analysis.repro import check_repro_folder, save_repros
+from layerdiff.api.uncaptured import check_both_runs
 from layerdiff.api.user_faults import load_fault_files
 from layerdiff.capturing.command import TRACE, Command, Outcome, run_command, work_folder
 from layerdiff.capturing.engines import find_engine, flag_of
@@ -21,7 +28,8 @@ from layerdiff.models.files import open_files
 from layerdiff.models.model import Model, ModelSource, load_model
 from layerdiff.numerics.formats import format_named
 from layerdiff.progress import Progress, silent
-from layerdiff.report.files import ReportPaths, check_report_paths
+from layerdiff.report.files import ReportPaths, check_report_paths, needs_detail, read_report
+from layerdiff.report.provenance import git_commit, stamp
 from layerdiff.report.result import Result
 from layerdiff.trace.reading import TraceSource, read_trace
 from layerdiff.trace.renaming import Names, read_names, rename
@@ -43,13 +51,19 @@ def check(
     original: str | os.PathLike[str] | None = None,
     faults: Iterable[str | os.PathLike[str]] = (),
     keep: str | os.PathLike[str] | None = None,
+    allow: str | Iterable[str] = (),
+    baseline: str | os.PathLike[str] | Report | None = None,
+    note: str | None = None,
+    repro: str | os.PathLike[str] | None = None,
     report: ReportPaths = None,
+    detail: bool | Literal["failing"] = False,
     progress: Progress = silent,
     **engine_options: Any,
 ) -> Result:
     """Check one of: a `trace` (a path or named arrays), a capture from `engine`, or what `command` writes.
 
     The arguments are the options of `layerdiff check`; `engine_options` are the fields of `EngineOptions`.
+    `detail` measures what an HTML page shows of each node, for a page that is saved later.
     Raises InputError on bad input.
     """
     options = EngineOptions.from_keywords(engine_options)
@@ -58,6 +72,9 @@ def check(
         raise InputError("No model was given. Pass --model with a Hugging Face id, a model folder or a GGUF file.")
     # Whatever can be refused is refused before the engine runs.
     paths = check_report_paths(report)
+    allowed = read_allowed(allow)
+    earlier = baseline if baseline is None or isinstance(baseline, Report) else read_report(baseline)
+    repro_folder = None if repro is None else check_repro_folder(repro)
     runner = None if engine is None else find_engine(engine, options)
     if precision is not None:
         format_named(precision)
@@ -70,6 +87,7 @@ def check(
     if original is not None:
         open_files(original)
     given = read_input(loaded, tokens, prompt, length)
+    provenance = stamp(fingerprint(loaded), _engine_commit(engine, command, options), note)
 
     def judge(recorded: Trace, asked: Run | None, crash: str = "") -> Report:
         (recorded,) = rename([recorded], labels)
@@ -77,21 +95,38 @@ def check(
             recorded = replace(recorded, given_calls=asked.as_calls())
         own = read_run(recorded, loaded)
         about_input = _compare_inputs(loaded, own, given, asked)
-        found = check_trace(
-            recorded, loaded, run=asked, precision=precision, budget=budget, crash=crash, progress=progress
-        )
-        run = own or asked
+        examinations: list[Examination] = []
+
+        def replay(each: Trace) -> Report:
+            examinations.append(
+                examine(each, loaded, run=asked, precision=precision, budget=budget, crash=crash, progress=progress)
+            )
+            return examinations[-1].report
+
+        found = replayed = check_both_runs(recorded, replay)
+        examination, run = examinations[0], own or asked
         if run and (original is not None or loaded.files.is_gguf):
             from layerdiff.api.audit import with_conversion
 
             found = with_conversion(found, loaded, None if original is None else os.fspath(original), run, progress)
-        return replace(
+        found = replace(
             found,
             verdict="diverges" if about_input.findings else found.verdict,
             findings=about_input.findings + found.findings,
             notes=about_input.notes + found.notes,
             gaps=about_input.gaps + recorded.gaps + found.gaps,
+            compared=_compared(recorded, given, own, original is not None),
         )
+        # The trace may be gone once this returns.
+        if repro_folder:
+            progress("Saving the reproductions", 1.0)
+            found.notes.insert(0, save_repros(examination, found, repro_folder))
+        found = allow_faults(found, allowed, replayed)
+        if needs_detail(paths) or detail is True or (detail == "failing" and found.verdict != "agrees"):
+            found.detail = measure_detail(examination, loaded, progress)
+        if commit := recorded.metadata.get("commit"):
+            provenance.engine_commit = str(commit)
+        return found
 
     if trace is not None:
         found = judge(read_trace(trace), given.run)
@@ -106,7 +141,9 @@ def check(
             found = judge(recorded, asked, outcome.crash) if recorded else _nothing_recorded(loaded, outcome.crash)
         if outcome.crash and outcome.last_lines:
             found.notes.insert(0, _last_words(outcome))
-    result = Result.of(found)
+    if earlier is not None:
+        found = with_baseline(found, earlier, "the baseline" if baseline is earlier else str(baseline))
+    result = Result.of(replace(found, provenance=provenance))
     result.save(paths)
     return result
 
@@ -123,6 +160,23 @@ def _check_usage(
     for flag, value in for_running.items():
         if trace is not None and value is not None:
             raise InputError(f"{flag} is for running an engine, and this trace is already written. Leave it out.")
+
+
+def _engine_commit(engine: str | None, command: Command | None, options: EngineOptions) -> str | None:
+    if engine is None:
+        return git_commit(engine_folder(command or ()))
+    return git_commit(Path(options.llama_cpp).expanduser()) if options.llama_cpp else None
+
+
+def _compared(recorded: Trace, given: GivenInput, own: Run | None, conversion: bool) -> list[str]:
+    """What was checked besides the nodes, so that a later run can tell a fixed fault from an unchecked one."""
+    stems = {record.name.partition(".")[0] for record in recorded.records}
+    checks = {
+        "conversion": conversion,
+        "tokens": sum(each is not None for each in (own, given.tokens, given.prompt)) > 1,
+    }
+    checks |= {stem: stem in stems for stem in ("weights", "token_probs", "next_token")}
+    return [name for name, done in checks.items() if done]
 
 
 def _compare_inputs(model: Model, own: Run | None, given: GivenInput, asked: Run | None) -> Report:

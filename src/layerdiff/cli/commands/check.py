@@ -16,6 +16,7 @@ from layerdiff.cli.options import (
 )
 from layerdiff.cli.output import ReportOption, finish, progress_bar
 from layerdiff.cli.trace_options import NamesOption
+from layerdiff.report.files import needs_detail
 
 
 class _Parser(TyperCommand):
@@ -55,6 +56,17 @@ def command(
     keep: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the trace, and a command's output, in this folder.")
     ] = None,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Accept this fault, such as norm.epsilon. Repeatable.")
+    ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.json", help="Mark faults as fixed, still there or new since this report."),
+    ] = None,
+    note: Annotated[str | None, typer.Option(metavar="TEXT", help="What you changed, for `layerdiff history`.")] = None,
+    repro: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save each faulty operation's inputs, weights and outputs here.")
+    ] = None,
     report: ReportOption = None,
     **engine_options: Any,
 ) -> None:
@@ -80,6 +92,11 @@ def command(
             original=original,
             faults=faults or (),
             keep=keep,
+            allow=allow or (),
+            baseline=baseline,
+            note=note,
+            repro=repro,
+            detail=needs_detail(report),
             progress=progress,
             **engine_options,
         )

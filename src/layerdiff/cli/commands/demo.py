@@ -25,8 +25,8 @@ def command(
     mended = mend or []
     print("$", shlex.join(["layerdiff", "check", "--model", MODEL, "--", *engine_command(mended)]), flush=True)
     with progress_bar() as progress:
-        result = demo(mend=mended, progress=progress)
+        result = demo(mend=mended, report=report, progress=progress)
     if found_the_faults(result, mended):
-        finish(result, report, status=0)
+        finish(result, None, status=0)
     print("The report below does not name exactly the faults that were planted.", file=sys.stderr)
-    finish(result, report, status=EXIT_STATUS["inconclusive"])
+    finish(result, None, status=EXIT_STATUS["inconclusive"])

@@ -1,0 +1,58 @@
+"""Accepts known deviations. They stay in the report, but no longer decide the verdict."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from difflib import get_close_matches
+
+from layerdiff.errors import InputError
+from layerdiff.faults.definition import KINDS
+from layerdiff.finding import Cause, Finding, Report, Verdict
+
+_OUTSIDE_THE_GRAPH = ("tokens", "sampling", "capture")
+
+
+def read_allowed(ids: str | Iterable[str]) -> list[str]:
+    allowed = [ids] if isinstance(ids, str) else list(ids)
+    for each in allowed:
+        kind, _, name = each.partition(".")
+        if not name or kind not in (*KINDS, *_OUTSIDE_THE_GRAPH):
+            raise InputError(
+                f"--allow takes a fault's id, and {each!r} is none. Give the id that the report prints in square "
+                "brackets, such as norm.epsilon; `layerdiff faults` lists them."
+            )
+    return allowed
+
+
+def allow(report: Report, allowed: Collection[str], replayed: Report) -> Report:
+    """`replayed` is the part of `report` that came from replaying the trace."""
+
+    def accepted(finding: Finding) -> bool:
+        return finding.explained and all(_names(cause) & set(allowed) for cause in finding.causes)
+
+    findings = [replace(finding, allowed=accepted(finding)) for finding in report.findings]
+    verdict: Verdict = report.verdict
+    if findings and all(finding.allowed for finding in findings):
+        verdict = "agrees" if _conclusive(replayed) else "inconclusive"
+    found = {name for finding in findings for cause in finding.causes for name in _names(cause)}
+    notes = [
+        f"--allow {each} matched no fault."
+        + "".join(f" Did you mean {near}?" for near in get_close_matches(each, found, 1, 0.8))
+        for each in allowed
+        if each not in found
+    ]
+    notes += [
+        f"--allow does not cover fault {number}: proven, allowed causes must explain all of its error."
+        for number, finding in enumerate(findings, 1)
+        if not finding.allowed and any(_names(cause) & set(allowed) for cause in finding.causes)
+    ]
+    return replace(report, verdict=verdict, findings=findings, notes=[*notes, *report.notes])
+
+
+def _conclusive(replayed: Report) -> bool:
+    """Whether it would agree if it had no findings. Its doubts, such as a crash, lead its gaps."""
+    doubts = bool(replayed.gaps) and not replayed.gaps[0].startswith("This input could not show")
+    return not doubts and all(node.status != "unjudged" for node in replayed.nodes)
+
+
+def _names(cause: Cause) -> set[str]:
+    return {cause.id, *cause.same_maths}
