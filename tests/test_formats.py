@@ -190,6 +190,13 @@ def test_nan_and_infinity(line, check, tmp_path):
     assert check(tmp_path / "log", {"tokens": np.array([5]), "steps": np.array([0])}, budget=0).verdict == "diverges"
 
 
+def test_json_lines_that_ran_together_or_lost_their_name(tmp_path):
+    line = '{"chk":"C1","tok":%d,"values":[0.5,0.25]}'
+    (tmp_path / "log").write_text(f'{{"tok":2,"values":[1.5]}}\n{line % 0}{line % 1}\n')
+    trace = layerdiff.read_trace(tmp_path / "log")
+    assert [record.positions for record in trace.records] == [(0,), (1,)] and "first line 1" in trace.gaps[0]
+
+
 def test_a_file_of_several_runs(run, tmp_path):
     path = tmp_path / "outputs.json"
     path.write_text(

@@ -154,7 +154,7 @@ class Pair:
 
     def _measure(self, name: str, as_sets: bool = False) -> Measures | None:
         aligned = self._align(name, as_sets)
-        return aligned and measure(aligned, self.tolerance)
+        return measure(aligned, self.tolerance) if aligned else None
 
     def _judge(self, name: str, found: Measures | None, limits: Limits, as_sets: bool = False) -> TensorDiff:
         first, second = records = self.first.records[name][0], self.second.records[name][0]

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from layerdiff.trace.foreign.digits import NUMBER, Printed
 
-_KEY = re.compile(r'"(?:chk|checkpoint)"\s*:')
+_KEY = re.compile(r'"(?:chk|checkpoint|token_idx|tok)"\s*:')
 _VALUES = re.compile(rf'"values"\s*:\s*\[\s*((?:(?:"?{NUMBER}"?|null)\s*(?:,\s*)?)+)\]')
 _VALUE = re.compile(f"{NUMBER}|null")
+_BETWEEN = re.compile(r"(?<=\})[\s,]*(?=\{)")
 _DECODER = json.JSONDecoder()
 
 
@@ -23,7 +24,8 @@ class JsonLines:
 
 def read_json_lines(lines: Sequence[str]) -> JsonLines:
     result = JsonLines()
-    for number, line in enumerate(lines, 1):
+    # Two writers can lose the line break between their objects.
+    for number, line in ((number, part) for number, text in enumerate(lines, 1) for part in _BETWEEN.split(text)):
         key = _KEY.search(line)
         if not key or (line.rstrip().endswith("}") and '"values"' not in line):
             continue
