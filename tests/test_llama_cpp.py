@@ -15,7 +15,6 @@ import layerdiff
 from engines import gguf_edits, gguf_files
 from engines.tiny_tokenizer import with_tokenizer
 from layerdiff.analysis.check import check_trace
-from layerdiff.api.uncaptured import check_both_runs
 from layerdiff.capturing.llama_cpp.builds import find_build
 from layerdiff.dialects import translate
 from layerdiff.errors import InputError
@@ -126,6 +125,13 @@ def test_a_wrong_file_is_blamed_and_the_engine_is_not(cli, location, gguf_file, 
     assert (outcome.status, finding["source"], finding["causes"][0]["kind"]) == (1, "file", "rope_pairing")
 
 
+def test_a_file_that_cannot_be_loaded_is_audited(engine, gguf_file, tiny_model, tmp_path):
+    with gguf_edits.edited(gguf_file("llama"), tmp_path / "wrong.gguf") as edit:
+        edit.transpose("blk.1.ffn_down.weight")
+    (finding,) = layerdiff.check(model=tmp_path / "wrong.gguf", original=tiny_model("llama"), **engine).findings
+    assert (finding.source, finding.causes[0].id) == ("file", "weight_layout.transposed")
+
+
 def test_a_wrong_engine_is_blamed_and_the_file_is_not(engine, gguf_file, tiny_model, plant):
     plant("base")
     report = layerdiff.check(model=gguf_file("llama", "Q4_0"), original=tiny_model("llama"), **engine)
@@ -147,7 +153,7 @@ def test_other_logits_without_capture_are_judged(engine, gguf_file, plant, tmp_p
     trace, model = captured(engine, gguf_file("llama"), tmp_path, flash_attention=True)
     assert check_trace(trace, model).verdict == "agrees"
     assert "other logits" in translate(trace, model).notes[-1]
-    report = check_both_runs(trace, lambda run: check_trace(run, model))
+    report = layerdiff.check(trace, model)
     assert report.verdict == verdict, report
     assert all(finding.title.startswith("Only without capture") for finding in report.findings)
 

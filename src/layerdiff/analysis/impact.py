@@ -20,11 +20,13 @@ def measure_impacts(evaluator: Evaluator, variants: Sequence[Changes]) -> list[I
     impacts = []
     for first in range(0, len(variants), _AT_ONCE):
         ((_, logits),) = evaluator.variants({"logits": rows}, [{}, *variants[first : first + _AT_ONCE]])
-        impacts += [_impact(logits[0], changed) for changed in logits[1:]]
+        impacts += [impact_of(logits[0], changed) for changed in logits[1:]]
     return impacts
 
 
-def _impact(right: Array, changed: Array) -> Impact:
+def impact_of(right: Array, changed: Array) -> Impact:
+    """For two sets of logits `[rows, vocabulary]`."""
+
     def log_probabilities(logits: Array) -> Array:
         shifted = logits - logits.max(axis=-1, keepdims=True)
         result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True, dtype=np.float64))

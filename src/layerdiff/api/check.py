@@ -83,7 +83,18 @@ def check(
     labels = read_names(names)
     load_fault_files(faults)
     progress("Opening the model", 0)
-    loaded = load_model(model)
+    try:
+        loaded = load_model(model)
+    except InputError:
+        if original is None or isinstance(model, Model):
+            raise
+        from layerdiff.api.audit import audit
+
+        # A missing or misshapen weight is a fault of the file, and the audit can name it.
+        result = audit(model, original, progress=progress)
+        result.gaps.insert(0, "The engine: the weights of its file do not fit the file's config.")
+        result.save(paths)
+        return result
     if original is not None:
         open_files(original)
     given = read_input(loaded, tokens, prompt, length)

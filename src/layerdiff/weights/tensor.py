@@ -48,7 +48,9 @@ class StoredTensor:
         import gguf
 
         try:
-            return gguf.dequantize(raw, gguf.GGMLQuantizationType[self.type]).reshape(shape)
+            # The library works on 16 rows at a time, and with short rows its overhead is half the time.
+            rows = raw.reshape(len(raw) // math.gcd(len(raw), 16), -1) if 0 < raw.shape[1] < 2048 and len(raw) else raw
+            return gguf.dequantize(rows, gguf.GGMLQuantizationType[self.type]).reshape(shape)
         except (NotImplementedError, KeyError):
             raise InputError(
                 f"{self.path}: {self.name!r} has type {self.type}, which the gguf package cannot dequantise. "

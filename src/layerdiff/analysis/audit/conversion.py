@@ -11,7 +11,7 @@ from layerdiff.analysis.audit.tensors import Comparison
 from layerdiff.analysis.audit.tokens import compare_tokenizers
 from layerdiff.analysis.audit.vocabulary import read_vocabulary
 from layerdiff.analysis.audit.weights import WeightAudit
-from layerdiff.analysis.impact import _impact
+from layerdiff.analysis.impact import impact_of
 from layerdiff.errors import InputError
 from layerdiff.finding import Finding, Impact, Report
 from layerdiff.graph.evaluate import Evaluator
@@ -57,7 +57,7 @@ def audit_conversion(converted: Model, original: Model, run: Run, runnable: bool
     if logits:
         faulty = any(finding not in tokens.findings for finding in findings)
         found, needed = (each[:, : min(converted.vocabulary, original.vocabulary)] for each in logits)
-        report.notes.append(_cost(_impact(needed, found), len(run), faulty))
+        report.notes.append(_cost(impact_of(needed, found), len(run), faulty))
     else:
         report.gaps.append("The cost of the conversion in the output: the two models cannot be run side by side.")
     report.notes += _losses(weights.compared)

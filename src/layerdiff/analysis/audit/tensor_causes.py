@@ -117,7 +117,7 @@ def _guesses(
         and not (resembles and len(comparison.bad_rows) == len(actual))
     ):
         for axis, word in enumerate(("rows", "columns")):
-            order = _matched_order(actual.swapaxes(0, axis), expected.swapaxes(0, axis))
+            order = matched_order(actual.swapaxes(0, axis), expected.swapaxes(0, axis))
             if len(order):
                 does = f"has its {word} in another order, which starts {', '.join(map(str, order[:6]))}"
                 values, params = expected.take(order, axis), {"order_starts": order[:16].tolist()}
@@ -136,7 +136,7 @@ def _resembles(actual: Array, expected: Array) -> bool:
     return bool(abs(first @ second) > 0.8 * np.linalg.norm(first) * np.linalg.norm(second))
 
 
-def _matched_order(actual: Array, expected: Array) -> Array:
+def matched_order(actual: Array, expected: Array) -> Array:
     """For each row of `actual`, the nearest of `expected`. Empty unless that is a permutation."""
     if len(actual) > _MOST_ROWS_TO_MATCH:
         return np.empty(0, int)

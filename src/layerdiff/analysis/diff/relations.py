@@ -5,7 +5,7 @@ from itertools import permutations
 
 import numpy as np
 
-from layerdiff.analysis.audit.tensor_causes import _matched_order
+from layerdiff.analysis.audit.tensor_causes import matched_order
 from layerdiff.dialects.by_value import distance
 from layerdiff.numerics.formats import Array
 
@@ -61,7 +61,7 @@ def _candidates(first: Array, shaped: Array) -> Iterator[tuple[str, Array, Array
         ("permuted: the rows are in another order", first, second),
         (PERMUTED_COLUMNS, first.T, second.T),
     ):
-        if left.shape[1] >= _FEWEST_TO_MATCH and len(order := _matched_order(left, right)):
+        if left.shape[1] >= _FEWEST_TO_MATCH and len(order := matched_order(left, right)):
             yield words, left, right[order]
 
 
