@@ -60,9 +60,9 @@ def bind(trace: Trace, model: Model, fallback: Run | None = None) -> Binding:
             f"{trace.origin} does not say which tokens the engine ran. "
             "Store their ids under the name `tokens`, or pass --tokens or --prompt."
         )
-    if fallback is not None and np.array_equal(fallback.tokens, run.tokens) and not run.calls.any():
-        if not trace.calls and all(name != "steps" for name, _ in translation.records):
-            run = fallback
+    knows_calls = trace.calls or run.calls.any() or any(name == "steps" for name, _ in translation.records)
+    if fallback is not None and not knows_calls and np.array_equal(fallback.tokens, run.tokens):
+        run = fallback
     model.check_input(run)
     if len({record.sequence for _, record in translation.records}) > 1:
         raise InputError(f"{trace.origin} holds several sequences. Record one sequence for each trace.")

@@ -27,7 +27,7 @@ from layerdiff.numerics.rounding import Noise
 from layerdiff.progress import Progress, silent
 from layerdiff.trace.trace import Trace
 
-_LEAST_BUDGET = 60.0  # seconds
+_LEAST_BUDGET = 90.0  # seconds
 _BUDGET_IN_SWEEPS = 40
 _KEPT_WEIGHTS = 1 << 30  # bytes, while causes are searched
 
@@ -91,9 +91,8 @@ def examine(
     unjudged = (investigation.downstream | spoilt | set(investigation.failing)) - blamed
     checked = len(results) - len(unjudged) + extras.checked
     if spoilt - blamed and not findings:
-        doubts.append(
-            f"The engine and the reference both give NaN or infinity at {min(spoilt, key=model.graph.order.__getitem__)}. Check the model file."
-        )
+        first = min(spoilt, key=model.graph.order.__getitem__)
+        doubts.append(f"The engine and the reference both give NaN or infinity at {first}. Check the model file.")
     if len(binding.left_out) > len(binding.observed) + len(binding.extras):
         doubts.append("Most of the trace could not be bound to the model's nodes.")
     if checked <= ("embed" in results):

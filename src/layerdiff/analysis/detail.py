@@ -15,7 +15,7 @@ from layerdiff.models.tokenizer import find_tokenizer
 from layerdiff.numerics.formats import Array
 from layerdiff.progress import Progress, silent
 
-_POINTS = 55_000  # for one kind of plot, over all nodes: this keeps the page of a deep model under 5 MB
+_POINTS = 100_000  # for one kind of plot, over all nodes: this keeps the page of a deep model under 5 MB
 _FEWEST_POINTS, _MOST_POINTS = 16, 128
 _MOST_VALUES = 64  # more would blur into a band
 

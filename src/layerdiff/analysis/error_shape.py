@@ -30,7 +30,7 @@ def describe_error(replay: Replay, name: str, result: Comparison) -> str:
     channels = result.bad_channels
     if node.heads and len(channels) >= node.width:
         by_head = channels.reshape(node.heads, -1)
-        heads, channels = by_head.any(axis=1), by_head.any(axis=0)
+        heads, channels = by_head.sum(axis=1) > 0, by_head.sum(axis=0) > 0
         places.append("in every head" if heads.all() else f"in {counted('head', np.flatnonzero(heads))}")
     if node.width and channels.mean() < 0.8:
         places.append(f"in {counted('channel', np.flatnonzero(channels))}" + (" of a head" if node.heads else ""))
@@ -39,11 +39,11 @@ def describe_error(replay: Replay, name: str, result: Comparison) -> str:
     observed, judged = observation.select(rows), observation.judged(rows)
     columns = np.ones(observed.shape, bool) if judged is None else judged
     with np.errstate(all="ignore"):
-        pair = (
+        wrong, right = (
             np.where(columns, each, 0)[:, result.bad_channels].astype(np.float64)
             for each in (observed, expected[0, :, : observation.columns])
         )
-        return f"{_behaviour(*pair, rows)}; {', '.join(places)}"
+        return f"{_behaviour(wrong, right, rows)}; {', '.join(places)}"
 
 
 def _behaviour(observed: Array, expected: Array, rows: Array) -> str:

@@ -38,9 +38,7 @@ def make_findings(investigation: Investigation, solved: Sequence[Solved]) -> lis
     ):
         finding.impact = impact
     _join_companions(findings, groups)
-    findings = list(
-        {(tuple(each.nodes), frozenset(cause.id for cause in each.causes)): each for each in findings[::-1]}.values()
-    )[::-1]
+    findings = [_joined(same) for same in _grouped(findings, _same_operation)]
     unexplained = _grouped(investigation.unexplained, lambda first, second: _same_mystery(investigation, first, second))
     for mystery in (_unexplained(investigation, names) for names in unexplained):
         # Where a fault's numbers cannot be matched in full in every layer, it is still one fault.
@@ -50,6 +48,20 @@ def make_findings(investigation: Investigation, solved: Sequence[Solved]) -> lis
         else:
             findings.append(mystery)
     return sorted(findings, key=lambda finding: model.order[finding.nodes[0]])
+
+
+def _same_operation(first: Finding, second: Finding) -> bool:
+    """Faults that change the same operations, and need each other there, are mended together."""
+    operations = first.causes[0].operations, second.causes[0].operations
+    causes = [{cause.id for cause in each.causes} for each in (first, second)]
+    return first.nodes == second.nodes and operations[0] == operations[1] and causes[0] == causes[1]
+
+
+def _joined(findings: list[Finding]) -> Finding:
+    return replace(
+        findings[0],
+        title="; and ".join([findings[0].title, *(each.title[0].lower() + each.title[1:] for each in findings[1:])]),
+    )
 
 
 def _continues(finding: Finding, mystery: Finding) -> bool:
@@ -90,7 +102,7 @@ def _same_mystery(investigation: Investigation, first: str, second: str) -> bool
     one, other = investigation.model[first], investigation.model[second]
     if one.role == other.role:
         return True
-    if one.layer != other.layer:
+    if one.layer != other.layer and None not in (one.layer, other.layer):
         return False
     regions = [investigation.replay.region(name) for name in (first, second)]
     if len(regions[0]) > 1 or len(regions[1]) > 1:
@@ -154,6 +166,13 @@ def _explained(investigation: Investigation, group: list[Solved]) -> Finding:
     )
     title = causes[0].engine_does
     next_step = ""
+    if forms := explanation.other_forms:
+        others = " or ".join(
+            each.detail if each.edits.keys() == suspect.edits.keys() else f"at {', '.join(each.edits)}"
+            for each in forms
+        )
+        next_step = f"the same fault fits as well in another form ({others})"
+        next_step += f"; capture {explanation.settle_at} to tell" * bool(explanation.settle_at)
     if explanation.tied:
         title = f"{len(causes)} causes fit equally well"
         next_step = (
@@ -175,10 +194,10 @@ def _join_companions(findings: list[Finding], groups: list[list[Solved]]) -> Non
     for finding, group in zip(findings, groups, strict=True):
         needed = set.intersection(*({each.key for each in solved.companions} for solved in group))
         for other, cause in zip(groups, own, strict=True):
-            if other is not group and cause.status == own[groups.index(group)].status == "reproduced":
-                if any(each.suspect.key in needed for each in other):
-                    finding.causes.append(replace(cause, error=finding.causes[0].error))
-                    finding.ruled_out = [each for each in finding.ruled_out if each != cause.id]
+            proven = cause.status == finding.causes[0].status == "reproduced"
+            if other is not group and proven and any(each.suspect.key in needed for each in other):
+                finding.causes.append(replace(cause, error=finding.causes[0].error))
+                finding.ruled_out = [each for each in finding.ruled_out if each != cause.id]
 
 
 def _list_alternatives(finding: Finding, effects: Mapping[str, float]) -> None:
@@ -236,7 +255,7 @@ def _next_capture(investigation: Investigation, region: list[str]) -> str:
     model, observed = investigation.model, investigation.replay.observed
     hidden = [name for name in region[:-1] if name not in observed]
     if len(region) == 1:
-        return "the inputs are the engine's own, so the fault is in this operation; compare it with the reference"
+        return "the fault is inside this operation; --repro DIR saves its inputs and the right output"
     if not hidden:
         return f"capture whole rows, for every token, of {region[-2]} and what comes before it"
     layers = _layers(investigation, hidden)

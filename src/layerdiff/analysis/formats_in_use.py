@@ -27,7 +27,7 @@ def learn_precision(binding: Binding, model: Model, declared: str | None) -> Pre
     named = format_named(declared) if declared else None
     if named == TF32:
         precision = Precision(quantised_operands=quantised).allowing(
-            {"operand": TF32, "weight": TF32} | cache_points(TF32)
+            {"operand": TF32, "weight": TF32, **cache_points(TF32)}
         )
     elif named is None and binding.precision is not None:
         precision = binding.precision

@@ -16,9 +16,9 @@ from layerdiff.analysis.formats_in_use import cache_points
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.replay import Replay
 from layerdiff.faults.definition import Edit
-from layerdiff.faults.edits import after, before, chain, change, reweigh, rounded
+from layerdiff.faults.edits import after, before, chain, change, reweigh, rounded, within_scopes
 from layerdiff.faults.varieties import TiledLinear
-from layerdiff.graph.attention import Cache
+from layerdiff.graph.attention import Attending, Cache
 from layerdiff.graph.node import Node, Operation
 from layerdiff.graph.operations import Add, Linear
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Q8_0, TF32, Array, BlockFormat, Format
@@ -26,7 +26,7 @@ from layerdiff.numerics.precision import Point, Precision
 from layerdiff.weights.store import Store, Weight
 
 _LARGEST_ERROR = 0.2
-_MOST_NODES = 4
+_MOST_NODES = 6
 _RAISED = 1.2  # in units of noise; a tensor that rounds only where it may stays below
 _SIGNIFICANCE = 5.0  # standard errors
 
@@ -59,7 +59,7 @@ def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[A
             narrow = store.tensors[weight.name].type in ("bfloat16", "float16" if number_format.bits > 8 else "")
             return None if narrow else weight.viewed(_truncated if truncate else number_format.round)
 
-        return _on(Linear, reweigh("weight", make))
+        return chain(*(reweigh(name, make) for name in ("weight", "bias", "table", "position_table")))
 
     def allowing(note: str, points: dict[Point, Format | BlockFormat], *imitations: Edit) -> Iterator[Allowance]:
         if (looser := precision.allowing(points)) != precision:
@@ -70,7 +70,7 @@ def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[A
 
     for each in (FLOAT16, BFLOAT16):
         stored = _on(Cache, after(each.round))
-        imitations = stored, rounded(cache_points(each)), by_role(stored, "v_cache")
+        imitations: tuple[Edit, ...] = stored, rounded(cache_points(each)), by_role(stored, "v_cache")
         yield from allowing(f"The KV cache holds {each.name}", cache_points(each), *imitations)
         if declared:
             continue
@@ -78,12 +78,13 @@ def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[A
         name = "TF32 or float16" if each == FLOAT16 else each.name
         imitations = (
             inputs,
+            cast(each),
             chain(inputs, cast(each)),
-            chain(cast(each), rounded({"operand": each} | cache_points(each))),
+            chain(cast(each), rounded({"operand": each, **cache_points(each)})),
         )
-        truncating = [chain(_on(Linear, before(0, _truncated)), cast(TF32, truncate=True))] * (each == FLOAT16)
+        truncating = [_on(Linear, chain(before(0, _truncated), cast(TF32, truncate=True)))] * (each == FLOAT16)
         points: dict[Point, Format | BlockFormat] = {"operand": each, "weight": each, **cache_points(each)}
-        yield from allowing(f"Matrix products take their inputs in {name}", points, *imitations, *truncating)
+        yield from allowing(f"Weights or the inputs of products are cast to {name}", points, *imitations, *truncating)
         if precision.working.bits > each.bits:
             output = rounded({"output": each})
             roles = "attn_norm", "q", "k", "v", "q_rope", "k_rope", "attn", "attn_out", "ffn_norm", "ffn_act", "ffn_out"
@@ -121,9 +122,18 @@ class HiddenRounding:
             ratios = failures[name].row_ratios
             # Rounding seldom spares a token, so uneven errors are looked at only once no fault explains them.
             even = ratios.min() > 0.02 * np.median(ratios)
-            if failures[name].error < _LARGEST_ERROR and (even or thorough):
-                smallest.setdefault(replay.graph[name].role, name)
-        for name in list(smallest.values())[:_MOST_NODES]:
+            # An engine that rounds more does so in its products; where only a norm or RoPE does, that is a fault.
+            product = (
+                len(smallest) < _MOST_NODES
+                and replay.graph[name].role not in smallest
+                and any(
+                    isinstance(replay.graph[each].operation.core, Linear | Attending | Cache)
+                    for each in replay.region(name)
+                )
+            )
+            if product and failures[name].error < _LARGEST_ERROR and (even or thorough):
+                smallest[replay.graph[name].role] = name
+        for name in smallest.values():
             if found := self._shown_at(replay, name, failures[name], thorough):
                 allowance, imitation = found
                 self._adopted.append(imitation)
@@ -140,6 +150,8 @@ class HiddenRounding:
         ):
             return None
         sample = spread_out(np.array(failing), 4).tolist()
+        if _systematic(replay, sample[0]):
+            return None
         agreeing = {replay.graph[name].role: name for name in results if replay.graph[name].role not in roles}
         for allowance in allowances(replay.precision, replay.store, self.declared):
             looser = replace(replay, precision=allowance.precision)
@@ -170,7 +182,9 @@ class HiddenRounding:
             for imitation in allowance.imitations
         ]
         edits = [*self._adopted, *(imitation for _, imitation in options)]
-        variants = [{each: node for each in region if (node := edit(replay.graph[each]))} for edit in edits]
+        variants = [
+            {each: node for each in region if (node := within_scopes(edit, replay.graph[each]))} for edit in edits
+        ]
         if not options or not any(variants[len(self._adopted) :]):
             return None
         errors = trial.whiten(trial.outputs([{}, *variants])).astype(np.float64)
@@ -181,6 +195,19 @@ class HiddenRounding:
             effects -= np.einsum("kij,ij->k", effects, unit)[:, None, None] * unit
         strengths = [_resemblance(error, effect) for effect in effects[len(self._adopted) :]]
         return options[int(np.argmax(strengths))] if max(strengths) > 0 else None
+
+
+def _systematic(replay: Replay, name: str) -> bool:
+    """Whether much of the error follows the right value, or is shared by all tokens, as that of rounding is not."""
+    observation = replay.observed[name]
+    rows = observation.rows[:32]
+    ((_, values),) = replay.evaluator.values({name: rows}, columns=observation.columns)
+    if observation.judged(rows) is not None:
+        return False
+    expected, error = values[0], observation.select(rows) - values[0]
+    expected, error = (each / (np.linalg.norm(each, axis=1, keepdims=True) + 1e-30) for each in (expected, error))
+    shared = float(np.square(error.mean(axis=0)).sum()) - 1 / len(rows)
+    return abs(float(np.vecdot(expected, error).mean())) > 0.8 or shared > 0.5
 
 
 def _may_explain(looser: Precision, current: Precision, failure: Comparison, region_size: int, thorough: bool) -> bool:
@@ -197,6 +224,10 @@ def _resemblance(error: Array, effect: Array) -> float:
     sizes = np.linalg.norm(error, axis=1), np.linalg.norm(effect, axis=1)
     if not error.size or not 0.2 < np.median(sizes[1] / (sizes[0] + 1e-300)) < 2.5:
         return 0.0
-    correlations = np.einsum("ij,ij->i", error, effect) / (sizes[0] * sizes[1] + 1e-300)
-    scatter = max(float(correlations.std()), error.shape[1] ** -0.5) / np.sqrt(len(error))
-    return float(correlations.mean()) if correlations.mean() > _SIGNIFICANCE * scatter else 0.0
+    products = error * effect / (sizes[0] * sizes[1] + 1e-300)[:, None]
+    # Rounded weights err alike in every row, and a rounded factor alike in every column, so both ways must hold.
+    for parts in (products.sum(axis=1), products.sum(axis=0)):
+        if parts.mean() <= _SIGNIFICANCE * parts.std() / np.sqrt(len(parts)):
+            return 0.0
+    correlation = float(products.sum() / len(error))
+    return correlation if correlation > _SIGNIFICANCE / np.sqrt(error.size) else 0.0

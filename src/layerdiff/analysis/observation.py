@@ -25,6 +25,8 @@ class Observation:
     """Fewer than the node's width where rows are cut. For scores and probabilities, heads times tokens."""
     read: Callable[[], Array]
     step: float = 0.0
+    window: int | None = None
+    """For scores, the sliding window of their softmax."""
     _recent: Array | None = None
 
     def load(self) -> Array:
@@ -69,9 +71,6 @@ class Observation:
             visible &= np.tile(np.arange(tokens) > rows[:, None] - self.window, self.node.heads)
         known: Array = visible & ~self._masked(self.select(rows))
         return known
-
-    window: int | None = None
-    """For scores, the sliding window of their softmax."""
 
     def pinned(self, rows: Array, keys: int, rounding: Rounding) -> tuple[Array, Array | None]:
         values = self.select(rows)

@@ -70,7 +70,7 @@ class Replay:
 
     def frontier(self, changed: Iterable[str]) -> list[str]:
         """The first captured nodes at or after the `changed` ones."""
-        changed, hidden, result = set(changed), set(), []
+        changed, hidden, result = set(changed), set[str](), []
         for node in self.graph:
             if node.name in changed or not hidden.isdisjoint(node.inputs):
                 if node.name in self.observed:

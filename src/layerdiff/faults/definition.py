@@ -66,6 +66,8 @@ class Family:
     """Values that have a meaning, preferred where they fit."""
     params: Mapping[str, Any] = field(default_factory=dict)
     rare: bool = False
+    may_vanish: bool = False
+    """Zero is a value that engines really use."""
 
 
 @dataclass(frozen=True)

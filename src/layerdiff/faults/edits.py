@@ -78,21 +78,28 @@ def scoped(right: Node, faulty: Node, rows: Callable[[Run], Array] | None, heads
     return replace(right, operation=operation, inputs=right.inputs + faulty.inputs)
 
 
+def within_scopes(edit: Edit, node: Node) -> Node | None:
+    """Apply an edit to both sides of any scope that the node has, so that the edit meets a plain operation."""
+    scope = node.operation
+    if not isinstance(scope, Scoped):
+        return edit(node)
+    right = within_scopes(edit, replace(node, operation=scope.right, inputs=node.inputs[: scope.split]))
+    faulty = within_scopes(edit, replace(node, operation=scope.faulty, inputs=node.inputs[scope.split :]))
+    return scoped(right, faulty, scope.rows, scope.heads) if right and faulty else None
+
+
 def rebuild(make: Callable[[Any], Operation | None]) -> Edit:
     """Replace the operation itself, inside whatever wraps it, by `make(operation)`."""
 
     def descend(operation: Operation) -> Operation | None:
         if isinstance(operation, Wrapped):
             inner = descend(operation.inner)
-            return inner and replace(operation, inner=inner)
-        if isinstance(operation, Scoped):
-            right, faulty = descend(operation.right), descend(operation.faulty)
-            return right and faulty and replace(operation, right=right, faulty=faulty)
+            return replace(operation, inner=inner) if inner and inner.spanning == operation.inner.spanning else None
         return make(operation)
 
     def edit(node: Node) -> Node | None:
         operation = descend(node.operation)
-        return operation and replace(node, operation=operation)
+        return replace(node, operation=operation) if operation else None
 
     return edit
 
@@ -113,7 +120,7 @@ def reweigh(field: str, make: Callable[[Weight], Weight | None]) -> Edit:
     def changed(operation: Any) -> Operation | None:
         weight = getattr(operation, field, None)
         weight = weight and make(weight)
-        return weight and replace(operation, **{field: weight})
+        return replace(operation, **{field: weight}) if weight else None
 
     return rebuild(changed)
 
@@ -125,7 +132,10 @@ def view(field: str, function: Callable[[Array], Array]) -> Edit:
 
 def around(compute: Compute) -> Edit:
     """Compute the node as `compute(operation, context, *inputs)`."""
-    return lambda node: replace(node, operation=Wrapped(node.operation, compute))
+    # Where another fault mixes the rows, the inputs hold other rows than the result, which `compute` cannot know.
+    return lambda node: (
+        None if 0 in node.operation.spanning else replace(node, operation=Wrapped(node.operation, compute))
+    )
 
 
 def after(function: Callable[[Array], Array]) -> Edit:
@@ -231,7 +241,7 @@ def chain(*edits: Edit) -> Edit:
 
 
 def relative(graph: Graph, role: str, step: int = 0) -> Callable[[Node], Node | None]:
-    """Finds, for a node, the one with `role` that runs before it, `step` layers away. `out` before layer 0 is `embed`."""
+    """Finds the earlier node with `role`, `step` layers from a node. The `out` before layer 0 is `embed`."""
 
     def find(node: Node) -> Node | None:
         layer = (graph.layers if node.layer is None else node.layer) + step

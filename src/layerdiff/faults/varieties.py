@@ -50,7 +50,9 @@ class OddNorm(Norm):
         rounding = context.rounding
         centred = groups - rounding.at("intermediate", groups.mean(axis=self.axes, keepdims=True))
         spread = centred if (self.centred or self.variance_only) and not self.raw_variance else groups
-        squares = rounding.at("square", np.square(spread[..., self.summed or slice(None)]))
+        squares = rounding.at(
+            "square", np.square(spread[..., self.summed if self.summed and 3 in self.axes else slice(None)])
+        )
         mean_square = squares.mean(axis=self.axes, keepdims=True) * (squares.shape[3] / groups.shape[3] / self.divisor)
         mean_square[mean_square * groups.shape[3] > self.largest_sum] = np.inf
         root = (

@@ -27,8 +27,9 @@ class Rope(Operation):
 
     @property
     def frequencies(self) -> Array:
-        result: Array = self.base ** (-np.arange(0, self.rotated, 2) / self.rotated)
-        return result / np.resize(self.divisors, len(result))
+        exponents = -np.arange(0, self.rotated, 2) / self.rotated
+        result: Array = self.base**exponents / np.resize(self.divisors, len(exponents))
+        return result
 
     @property
     def pairs(self) -> tuple[slice, slice]:

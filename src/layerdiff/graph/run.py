@@ -39,7 +39,7 @@ class Run:
     @cached_property
     def last_rows(self) -> Array:
         """The last row of each call."""
-        return np.cumsum(self.call_lengths) - 1
+        return np.flatnonzero(np.diff(self.calls, append=-1))
 
     @cached_property
     def call_start(self) -> Array:

@@ -209,7 +209,13 @@ class RopeInPlace:
         return after.reshape(rows.shape)
 
 
-@plant("rope_launched_for_kv_heads_only", "kernel", "q_rope", lambda setup: setup.model.kv_heads < setup.model.heads)
+@plant(
+    "rope_launched_for_kv_heads_only",
+    "kernel",
+    "q_rope",
+    lambda setup: setup.model.kv_heads < setup.model.heads,
+    also="position missing_or_extra_op",
+)
 class RopeGridTooSmall:
     def rope(self, role, rows):
         covered = self.model.kv_heads * self.model.head_size

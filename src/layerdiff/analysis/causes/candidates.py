@@ -18,6 +18,7 @@ from layerdiff.analysis.causes.suspect import (
 )
 from layerdiff.faults.catalogue import list_faults
 from layerdiff.faults.definition import Family, Fault, Site, Variant
+from layerdiff.faults.edits import within_scopes
 from layerdiff.graph.node import Graph, Node, Operation
 from layerdiff.graph.run import Run
 
@@ -43,7 +44,7 @@ _SHARED_CODE = (
 def list_suspects(template: Site[Operation], nodes: Sequence[Node], current: Graph) -> list[Suspect]:
     """Every variant of every fault: at each role, and at the roles that could share it."""
     latest = {node.role: node for node in nodes}
-    suspects = []
+    suspects: list[Suspect] = []
     for fault in list_faults():
         by_form: dict[str, dict[str, Variant | Family]] = defaultdict(dict)
         for role, node in latest.items():
@@ -55,7 +56,7 @@ def list_suspects(template: Site[Operation], nodes: Sequence[Node], current: Gra
                     form = repr(sorted(variant.params.items()))
                     if isinstance(variant, Family):
                         by_form[f"{variant.name} {form}"][role] = variant
-                    elif variant.edit(current[node.name]):
+                    elif within_scopes(variant.edit, current[node.name]):
                         by_form[form + variant.detail * variant.solved].setdefault(role, variant)
         for variants_by_role in by_form.values():
             suspects += _combinations(fault, variants_by_role)
@@ -95,7 +96,7 @@ def head_scopes(suspect: Suspect, graph: Graph) -> list[Suspect]:
     counts = {graph[graph.by_role[role][0]].heads for role in suspect.edits}
     if len(counts) > 1 or suspect.heads or (count := counts.pop()) < 2:
         return []
-    choices = [(head,) for head in range(count)]
+    choices: list[tuple[int, ...]] = [(head,) for head in range(count)]
     for first in {1, count // 2, graph["layers.0.k"].heads} - {count, count - 1}:
         choices.append(tuple(range(first, count)))
     return [replace(suspect, heads=heads) for heads in choices]

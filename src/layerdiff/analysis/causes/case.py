@@ -25,7 +25,7 @@ _FAINT = 8.0  # in units of noise; below this, a few rows cannot rank suspects
 
 def spread_out(rows: Array, count: int) -> Array:
     """At most `count` of the rows, evenly."""
-    return rows[np.unique(np.linspace(0, len(rows) - 1, min(count, len(rows))).round().astype(int))]
+    return rows.take(np.linspace(0, len(rows) - 1, min(count, len(rows))).round().astype(int))
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Case:
         )
         # A fault can be too faint to show on its first rows, and rows can be missing.
         nearby = [first, first - 1] if first - earliest > 3 else range(first, earliest - 1, -1)
-        sizes = [size for size in range(first // 8 * 8, max(earliest - 8 * (not self.sudden), 7), -8)]
+        sizes = list(range(first // 8 * 8, max(earliest - 8 * (not self.sudden), 7), -8))
         sizes += [earliest] * (earliest % 8 == 0)
         return [each for each in dict.fromkeys([*nearby, *sizes[:4]]) if each > 1]
 
@@ -177,9 +177,9 @@ class Case:
         close = left <= whole_limit(int(wrong.sum())) / 2 or after < before / 36
         if result.excess > 1.5 or not close:
             return False
-        if result.fails or len(trial.rows) < len(self.replay.observed[self.target].rows):
-            if self.replay.edited(trial.changes(state)).judge([self.target])[self.target].fails:
-                return False
+        unsure = result.fails or len(trial.rows) < len(self.replay.observed[self.target].rows)
+        if unsure and self.replay.edited(trial.changes(state)).judge([self.target])[self.target].fails:
+            return False
         return not self.breaks(state)
 
     def breaks(self, state: State) -> bool:
@@ -191,7 +191,12 @@ class Case:
             for name in replay.affected(changes)
             if self.model.order[name] < last or self.model[name].layer == layer
         ]
-        return any(each.fails for each in replay.judge(name for name in near if not self.results[name].fails).values())
+        return any(
+            each.fails
+            for each in replay.judge(
+                name for name in near if name != self.target and not self.results[name].fails
+            ).values()
+        )
 
     def _evidence(self, state: State) -> Evidence:
         trial = self.wide
@@ -204,7 +209,7 @@ class Case:
             return values
 
         # A sum or a copy hides nothing, so the evidence is carried back through it.
-        node, offset = self.model[self.target], np.float32(0)
+        node, offset = self.model[self.target], np.zeros_like(trial.observed)
         while isinstance(node.operation, Add | Cache) and node.inputs[-1] in trial.focus and node.name not in given:
             if isinstance(node.operation, Add):
                 offset = offset + value(node.inputs[0])[trial.rows, : trial.observed.shape[1]]

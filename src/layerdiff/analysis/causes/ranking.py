@@ -26,6 +26,11 @@ class Score:
     effect: float
     """The mean square of its effect, in units of noise."""
 
+    @property
+    def order(self) -> tuple[float, bool, bool]:
+        """The least loss first and, among equals, the likeliest."""
+        return round(self.loss, 2), self.suspect.tailored, self.suspect.rare
+
 
 def rank(
     trial: Trial, state: State, suspects: Sequence[Suspect], *, fitted: bool = False, rough: bool = False
@@ -57,7 +62,7 @@ def rank(
     # An interpolated score is a guess, so a family that is not fitted must not lead.
     scores |= {index: replace(start, loss=max(start.loss, loss(base))) for index, start in starts.items()}
     scores |= zip(promising, fit(trial, state, [starts[index].suspect for index in promising], base), strict=True)
-    return sorted((scores[index] for index in sorted(scores)), key=lambda score: round(score.loss, 4))
+    return sorted((scores[index] for index in sorted(scores)), key=lambda score: score.order)
 
 
 def shortlist(glance: Trial, state: State, suspects: Sequence[Suspect], count: int) -> list[Suspect]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 
 from layerdiff.analysis.causes.candidates import head_scopes, layer_scopes, row_scopes
 from layerdiff.analysis.causes.case import Case
+from layerdiff.analysis.causes.lookalikes import one_layer_case
 from layerdiff.analysis.causes.ranking import Score, rank, shortlist, tidy
 from layerdiff.analysis.causes.suspect import Rows, State, Suspect
 from layerdiff.analysis.causes.trial import Trial, loss, row_squares
@@ -16,6 +18,7 @@ _MOST_FAULTS = 4
 _MOST_SCREENINGS = 7
 _SHORTLIST = 18
 _FINALISTS = 8
+_MOST_LOOKALIKES = 12
 _GAIN = 0.25  # the least drop in loss that is worth building on
 _BEYOND_CHANCE = 1000.0  # a wrong cause does not lower the mean square by this factor
 
@@ -55,14 +58,25 @@ class Search:
             return self._descend((), 0) or self._descend((), 1) or self._layer_by_layer() or self._descend((), 2)
         return self._descend((), 0) or self._descend((), 2, width=3)
 
-    def rivals(self, others: State, suspect: Suspect) -> list[Suspect]:
-        """Every suspect that could stand in the place of `suspect`, beside the `others`."""
-        before, after = row_squares(self.case.wide.errors([others, (*others, suspect)])).mean(axis=1)
-        if self.case.deep:
-            tier = int(after > before / _BEYOND_CHANCE**0.5)
-        else:
-            tier = 2 * (after > before / _BEYOND_CHANCE or suspect.tailored or bool(suspect.restrictions))
-        return [score.suspect for score in self._choose(others, tier)]
+    def rivals(self, others: State, state: State) -> list[Suspect]:
+        """Every suspect that could stand alone in the place of `state`, beside the `others`."""
+        case = self.case
+        if not case.deep:
+            before, after = row_squares(case.wide.errors([others, (*others, *state)])).mean(axis=1)
+            doubt = after > before / _BEYOND_CHANCE or len(state) > 1
+            doubt |= any(each.tailored or each.restrictions for each in state)
+            return [score.suspect for score in self._choose(others, 2 * doubt)]
+        small = one_layer_case(case, others, state)
+        alike = [score.suspect for score in Search(small)._choose((), 2) if not score.suspect.tailored] if small else []
+        alike = [each for index, each in enumerate(alike) if sum(one.fault is each.fault for one in alike[:index]) < 3]
+        alike = [replace(each, layers=state[0].layers) for each in alike[:_MOST_LOOKALIKES]]
+        scores = rank(case.wide, others, alike, fitted=True)
+        base, least = self._loss(others), self._loss((*others, *state))
+        near = [tidy(case.wide, others, each.suspect) for each in scores if each.loss < (base + least) / 2]
+        return [
+            *(score.suspect for score in self._finalists.get(others, ())),
+            *(each for each in near if not each.degenerate),
+        ]
 
     def _loss(self, state: State) -> float:
         return loss(self.case.wide.errors([state])[0])
@@ -95,7 +109,7 @@ class Search:
         return state
 
     def _descend(self, state: State, tier: int, width: int = 1) -> State | None:
-        current, tried = self._loss(state), set()
+        current, tried = self._loss(state), set[str]()
         finalists = self._choose(state, tier)
         for score in finalists:
             if len(tried) == width or score.loss > current - (_GAIN if state else 0.02):
@@ -154,7 +168,7 @@ class Search:
             )
             if min((score.square for score in finalists), default=np.inf) < 2:
                 break
-        self._finalists[state] = sorted(finalists, key=lambda score: round(score.loss, 3))
+        self._finalists[state] = sorted(finalists, key=lambda score: score.order)
         self._tiers[state] = tier
         return self._finalists[state]
 
@@ -169,7 +183,7 @@ class Search:
                 for each in aligned
                 for part in (*head_scopes(each.suspect, case.model), *layer_scopes(each.suspect, layers))
             ]
-            scores = sorted(scores + rank(screen, state, narrowed), key=lambda score: round(score.loss, 3))
+            scores = sorted(scores + rank(screen, state, narrowed), key=lambda score: score.order)
         scores = [score for score in scores if score.loss < base - 0.02]
         if not scores:
             return []
@@ -192,7 +206,9 @@ class Search:
             tidy(case.wide, state, each.suspect) if each.loss < least + max(1, least) else each.suspect
             for each in result
         ]
-        return rank(case.wide, state, tidied, fitted=True) if any(each.family for each in tidied) else result
+        if not any(each.family for each in tidied):
+            return result
+        return rank(case.wide, state, [each for each in tidied if not each.degenerate], fitted=True)
 
     def _scopes(self, scores: list[Score]) -> Iterator[Suspect]:
         """Narrower scopes for suspects that mend some rows or heads and leave or make error in others."""
@@ -209,10 +225,9 @@ class Search:
             )
         for score in scores:
             if score.square > 1:
-                for scope in rows:
-                    for heads in {score.suspect.heads, case.bad_heads or score.suspect.heads}:
-                        if scope or heads != score.suspect.heads:
-                            yield replace(score.suspect, rows=scope, heads=heads)
+                for some, heads in product(rows, {score.suspect.heads, case.bad_heads or score.suspect.heads}):
+                    if some or heads != score.suspect.heads:
+                        yield replace(score.suspect, rows=some, heads=heads)
 
     def _layer_by_layer(self) -> State | None:
         """In a deep region, a fault of one layer can look nothing like the same fault in all."""
@@ -226,7 +241,7 @@ class Search:
             if scores[0].loss < base - max(_GAIN, min(base / 4, 1.5)):
                 wider = self._screen(case.starts[0])
                 finalists = self._settle((), rank(wider, (), [score.suspect for score in scores[:_FINALISTS]]), wider)
-                self._finalists[()] = sorted(self._finalists[()] + finalists, key=lambda score: round(score.loss, 3))
+                self._finalists[()] = sorted(self._finalists[()] + finalists, key=lambda score: score.order)
                 if finalists and (found := self._descend((), 0)):
                     return found
         return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from layerdiff.faults.definition import Edit, Family, Fault
-from layerdiff.faults.edits import scoped
+from layerdiff.faults.edits import scoped, within_scopes
 from layerdiff.graph.node import Graph, Node
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
@@ -84,6 +84,11 @@ class Suspect:
         """Whether a part of it is a table read off the trace."""
         return self.solved or bool(self.rows and self.rows.listed)
 
+    @property
+    def degenerate(self) -> bool:
+        """Whether its fitted number could as well be zero or infinite, which makes it some other fault."""
+        return bool(self.family and not self.family.may_vanish and self.value_range and not self.value_range[0])
+
     def at(self, value: float) -> "Suspect":
         """This member of its family."""
         assert self.family
@@ -94,13 +99,13 @@ class Suspect:
         edit = self.edits.get(node.role)
         if edit is None or (self.layers is not None and node.layer not in self.layers):
             return None
-        faulty = edit(node)
+        faulty = within_scopes(edit, node)
         if faulty is None or (self.rows is None and self.heads is None):
             return faulty
         if self.heads and max(self.heads) >= node.heads:
             return None
-        heads = self.heads and tuple(head in self.heads for head in range(node.heads))
-        return scoped(node, faulty, self.rows and self.rows.select, heads or None)
+        heads = tuple(head in self.heads for head in range(node.heads)) if self.heads else None
+        return scoped(node, faulty, self.rows.select if self.rows else None, heads)
 
 
 State = tuple[Suspect, ...]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from layerdiff.analysis.causes.case import Case, spread_out
+from layerdiff.analysis.causes.ranking import rank
 from layerdiff.analysis.causes.search import Search
 from layerdiff.analysis.causes.suspect import State, Suspect
 from layerdiff.analysis.causes.trial import Trial, row_squares
@@ -26,6 +27,7 @@ _SPECIFIC = (
 )
 _SAME_MATHS = 0.03  # distance between two effects, over their size; fitted numbers are not exact
 _MOST_KINDS = 3
+_TABLE_HANDICAP = 3
 
 
 @dataclass
@@ -35,6 +37,8 @@ class Explanation:
     suspect: Suspect
     tied: list[Suspect] = field(default_factory=list)
     same_maths: list[Suspect] = field(default_factory=list)
+    other_forms: list[Suspect] = field(default_factory=list)
+    """The same fault in other operations, or with other details, where that fits as well."""
     settle_at: str | None = None
     """The uncaptured node at which the tied causes differ most."""
 
@@ -52,10 +56,13 @@ def explain(search: Search, state: State, witnesses: Sequence[str], hinted: bool
             state = rest
     if hinted:  # a fault that is known to be in the engine beats any new one
         return [Explanation(suspect) for suspect in state]
+    if len(state) > 1:  # two wrong causes can add up to one right one
+        singles = [score.suspect for score in rank(case.wide, (), search.rivals((), state), fitted=True)[:2]]
+        state = next(((each,) for each in singles if case.reproduces((each,))), state)
     explanations: list[Explanation] = []
     for index, suspect in enumerate(state):
         others = (*(each.suspect for each in explanations), *state[index + 1 :])
-        rivals = [suspect, *(each for each in search.rivals(others, suspect) if each is not suspect)]
+        rivals = [suspect, *(each for each in search.rivals(others, (suspect,)) if each is not suspect)]
         explanations.append(_weigh(case, others, rivals, witnesses))
     return explanations
 
@@ -78,11 +85,14 @@ def _weigh(case: Case, others: State, rivals: list[Suspect], witnesses: Sequence
     )
     wrong = np.isin(trial.rows, case.bad_rows)
     squares = row_squares(trial.errors([(*others, each) for each in rivals]))
+    # A table read off the trace also absorbs some rounding, such as that of the weights.
+    squares *= np.array([_TABLE_HANDICAP if each.tailored else 1 for each in rivals])[:, None]
     alike = _fit_alike(squares[:, wrong].mean(axis=1), trial.observed[wrong].size) & _fit_alike(
         squares.mean(axis=1), trial.observed.size
     )
     fitting = [each for each, fits in zip(rivals, alike, strict=True) if fits] or rivals[:1]
     fitting = [each for each in fitting if not each.tailored] or fitting
+
     for name in witnesses if len({each.key for each in fitting}) > 1 else ():
         fitting = _cross_examine(case, others, fitting, name)
     fitting = [each for each in fitting if each is rivals[0] or not case.breaks((*others, each))] or rivals[:1]
@@ -112,7 +122,16 @@ def _weigh(case: Case, others: State, rivals: list[Suspect], witnesses: Sequence
         else:
             standing.append(index)
     first, *tied = (fitting[index] for index in sorted(standing))
-    return Explanation(first, tied, merged, _telling_node(trial, others, [first, *tied]) if tied else None)
+    forms = [
+        each
+        for each in fitting
+        if each.fault is first.fault
+        and not each.rare
+        and each.restrictions == first.restrictions
+        and (each.edits.keys().isdisjoint(first.edits) or (not each.family and each.key != first.key))
+    ][:2]
+    unsettled = [first, *(tied or forms)]
+    return Explanation(first, tied, merged, forms, _telling_node(trial, others, unsettled) if unsettled[1:] else None)
 
 
 def _absorbs(kept: Suspect, other: Suspect) -> bool:

@@ -62,4 +62,4 @@ def _shape(site: Site[Activation]) -> Iterator[Family]:
     if site.operation.function == "silu":
         yield Family("slope", swish, (0.5, 2), 1.0, rare=True)
     elif site.operation.function == "gelu_tanh":
-        yield Family("cubic", tanh_form, (1e-9, 0.0044715, 0.44715), 0.044715, rare=True)
+        yield Family("cubic", tanh_form, (1e-9, 0.0044715, 0.44715), 0.044715, rare=True, may_vanish=True)

@@ -50,6 +50,8 @@ def _holding(graph: Graph, contents: Contents) -> Edit:
     def edit(node: Node) -> Node | None:
         if isinstance(node.operation.core, Cache):
             return moving_rows(lambda run: contents(run)[run.calls, run.positions])(node)
+        if 0 in node.operation.spanning:
+            return None
         written = graph[graph[node.name].inputs[1]].inputs[0]
         operation = Wrapped(node.operation, read, (*node.operation.spanning, len(node.inputs)), ahead=True)
         return replace(node, operation=operation, inputs=(*node.inputs, written))
@@ -195,7 +197,7 @@ def _past_from(find: Callable[[Node], Node | None]) -> Edit:
         return total
 
     def edit(node: Node) -> Node | None:
-        source = find(node)
+        source = None if 0 in node.operation.spanning else find(node)
         operation = Wrapped(node.operation, compute, (*node.operation.spanning, len(node.inputs)))
         return source and replace(node, operation=operation, inputs=(*node.inputs, source.name))
 

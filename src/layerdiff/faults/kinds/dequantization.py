@@ -174,4 +174,11 @@ def _high_bits(site: Site[Operation]) -> Iterator[Variant]:
     yield from _rewriting(
         site, "high", lambda bits: np.packbits(np.unpackbits(bits, axis=-1)[..., ::-1], axis=-1), "in reverse", True
     )
+    yield from _rewriting(
+        site,
+        "high",
+        lambda bits: np.packbits(np.unpackbits(bits, axis=-1), axis=-1, bitorder="little"),
+        "in reverse within each byte",
+        True,
+    )
     yield from _rewriting(site, "high", lambda bits: bits[..., ::-1], "with their bytes swapped", True)

@@ -162,6 +162,9 @@ def _unwritten(site: Site[Operation]) -> Iterator[Variant]:
     fix="overwrite the whole buffer (beta = 0), or clear it first",
 )
 def _stale_output(site: Site[Operation]) -> Iterator[Variant]:
+    def keeping_old(columns: Array, new: Array, old: Array) -> Array:
+        return np.where(columns, old, new)
+
     graph, node, evidence = site.graph, site.node, site.own
     for role, step in (
         earlier_values(graph, node, node.width) if evidence or node.role in ("attn_out", "ffn_out") else ()
@@ -172,7 +175,7 @@ def _stale_output(site: Site[Operation]) -> Iterator[Variant]:
         if evidence and (source := find(node)):
             same = (evidence.value(source.name)[evidence.rows] == evidence.observed)[evidence.wrong].all(axis=0)
             if same.any() and not same.all() and evidence.observed[:, same].any():
-                edit = with_extra(find, partial(lambda same, new, old: np.where(same, old, new), same))
+                edit = with_extra(find, partial(keeping_old, same))
                 yield Variant(
                     edit, f"{counted('column', np.flatnonzero(same))} hold {name}", {"kept": name}, solved=True
                 )
@@ -273,3 +276,25 @@ def _softmax_tiles(site: Site[Softmax]) -> Iterator[Variant]:
         for form in ("a sum for each tile", "a maximum for each tile", "no rescaling"):
             edit = change(OddSoftmax, form=partial(tiled, tile, form))
             yield Variant(edit, f"{form}, with tiles of {tile}", {"tile": tile, "form": form}, rare=True)
+
+
+@fault(
+    "kernel.stale_accumulator",
+    Mix,
+    does="Fused attention does not rescale its output when a later tile of keys raises the maximum",
+    needs="earlier tiles scaled by exp(old maximum − new maximum)",
+    fix="rescale the accumulator along with the running sum",
+)
+def _stale_accumulator(site: Site[Mix]) -> Iterator[Variant]:
+    def unscaled(tile: int, probabilities: Array) -> Array:
+        by_key = probabilities.reshape(*probabilities.shape[:2], site.node.heads, -1)
+        keys = by_key.shape[-1]
+        running = np.maximum.accumulate(by_key, axis=-1)
+        result: Array = (
+            by_key * running[..., -1:] / running[..., (np.arange(keys) | tile - 1).clip(max=keys - 1)].clip(1e-30)
+        )
+        return result.reshape(probabilities.shape)
+
+    for tile in (8, 16, 32, 64, 128) if site.onsets else ():
+        if tile <= site.onsets[0]:
+            yield Variant(before(0, partial(unscaled, tile)), f"with tiles of {tile}", {"tile": tile}, rare=True)

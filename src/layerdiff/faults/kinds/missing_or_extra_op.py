@@ -26,7 +26,7 @@ _NEEDS = "each operation of the model once, in its order, and no other"
 
 @fault(
     "missing_or_extra_op.skipped",
-    (Norm, Activation, Add, Embed, Linear, Softmax),
+    (Norm, Rope, Activation, Add, Embed, Linear, Softmax),
     does="An operation is skipped",
     needs=_NEEDS,
     fix="make sure that it is called for this model, and that its result is used",
@@ -41,6 +41,8 @@ def _skipped(site: Site[Operation]) -> Iterator[Variant]:
     operation, node = site.operation, site.node
     if isinstance(operation, Norm):
         yield Variant(passing(0), "the norm", {"what": "norm"})
+    elif isinstance(operation, Rope):
+        yield Variant(passing(0), "RoPE", {"what": "rope"}, rare=site.evidence is None)
     elif isinstance(operation, Activation):
         yield Variant(change(function="identity"), "the activation function", {"what": "activation"})
         if len(node.inputs) > 1:
@@ -159,7 +161,7 @@ def _extra(site: Site[Operation]) -> Iterator[Variant]:
 def _order(site: Site[Rope]) -> Iterator[Variant]:
     def edit(node: Node) -> Node | None:
         norm = site.graph[node.inputs[0]]
-        if not isinstance(norm.operation.core, Norm):
+        if not isinstance(norm.operation.core, Norm) or node.operation.spanning:
             return None
         swapped = Wrapped(
             node.operation,

@@ -26,7 +26,11 @@ _NEEDS = "x / sqrt(mean(x²) + epsilon) × weight for each token, with the mean 
 )
 def _epsilon(site: Site[Norm]) -> Iterator[Family]:
     yield Family(
-        "epsilon", lambda value: change(epsilon=value), (1e-12, 1e-6, 1e-5, 1e-3, 1e-1), site.operation.epsilon
+        "epsilon",
+        lambda value: change(epsilon=value),
+        (1e-12, 1e-6, 1e-5, 1e-3, 1e-1),
+        site.operation.epsilon,
+        may_vanish=True,
     )
 
 
@@ -135,9 +139,9 @@ def _formula(site: Site[Norm]) -> Iterator[Variant]:
 
     def bias_first(norm: Norm) -> Norm | None:
         bias = norm.bias
-        return bias and replace(
-            norm, bias=replace(bias, reader=lambda store: bias.read(store) * norm.weight.read(store))
-        )
+        if bias is None:
+            return None
+        return replace(norm, bias=replace(bias, reader=lambda store: bias.read(store) * norm.weight.read(store)))
 
     forms = {
         "no square root": change(OddNorm, power=1.0),

@@ -120,7 +120,7 @@ def _narrow(site: Site[Operation]) -> Iterator[Variant]:
                 edit, f"the norm's weight is applied in {each.name}", {"at": "weight", "format": each.name}, True
             )
     for point in points if site.error < _SMALL_ERROR else ():
-        for each in formats:
+        for narrow in formats:
             yield Variant(
-                rounded({point: each}), f"the {point} in {each.name}", {"at": point, "format": each.name}, True
+                rounded({point: narrow}), f"the {point} in {narrow.name}", {"at": point, "format": narrow.name}, True
             )

@@ -243,3 +243,28 @@ def _rows(site: Site[Linear]) -> Iterator[Variant]:
         if (order := match_columns(seen, pool)) is not None:
             detail = f"rows {', '.join(map(str, order[:4]))}, … of {' + '.join(roles)}"
             yield Variant(_rows_from(site.graph, roles, order, with_bias), detail, {"bias": with_bias}, solved=True)
+
+
+@fault(
+    "weight_layout.tiles",
+    Linear,
+    does="The weight is cut into blocks of columns that are joined the wrong way",
+    needs=_NEEDS,
+    fix="join tensor-parallel shards along the axis that they were cut along; undo any tiled packing",
+)
+def _tiles(site: Site[Linear]) -> Iterator[Variant]:
+    def joined(parts: int, as_stored: bool, matrix: Array) -> Array:
+        shape = (len(matrix), parts, -1) if as_stored else (parts, len(matrix), -1)
+        return matrix if matrix.shape[1] % parts else matrix.reshape(shape).swapaxes(0, 1).reshape(matrix.shape)
+
+    def reversed_parts(parts: int, matrix: Array) -> Array:
+        return (
+            matrix if matrix.shape[1] % parts else matrix.reshape(len(matrix), parts, -1)[:, ::-1].reshape(matrix.shape)
+        )
+
+    for parts in (2, 4, 8) if site.node.role in ("attn_out", "ffn_out") or site.own else ():
+        for as_stored, form in enumerate(("read end to end", "stored end to end")):
+            edit = view("weight", partial(joined, parts, bool(as_stored)))
+            yield Variant(edit, f"{parts} blocks, {form}", {"blocks": parts, "form": form}, rare=True)
+        edit = view("weight", partial(reversed_parts, parts))
+        yield Variant(edit, f"{parts} blocks, in reverse", {"blocks": parts, "form": "reversed"}, rare=True)

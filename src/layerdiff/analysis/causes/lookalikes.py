@@ -1,0 +1,41 @@
+"""Finds the faults that look like a given one, at the cost of one layer.
+
+Trying every fault through a whole model is slow. But a fault that gives the same logits as another gives the same
+layer output too, so one layer is run with the known fault and searched as if it were a trace.
+"""
+
+from dataclasses import replace
+
+from layerdiff.analysis.causes.case import Case
+from layerdiff.analysis.causes.suspect import State
+from layerdiff.analysis.observation import Observation
+from layerdiff.graph.evaluate import Evaluator
+from layerdiff.numerics.formats import FLOAT32
+from layerdiff.numerics.precision import Precision
+
+
+def one_layer_case(case: Case, others: State, state: State) -> Case | None:
+    """A case whose trace is the output of one layer that has the faults `state`, on top of the `others`."""
+    replay = case.replay.edited(case.wide.changes(others))
+    changes = case.wide.changes((*others, *state))
+    changed = list(case.wide.changes(state))
+    layers = sorted({layer for name in changed if (layer := case.model[name].layer) is not None})
+    if layers or "embed" in changed:
+        layer = layers[len(layers) // 2] if layers else 0
+        names = [f"layers.{layer - 1}.out"] * (layer > 0) + [f"layers.{layer}.out"]
+    else:
+        names = [f"layers.{case.model.layers - 1}.out", "logits"]
+    rows = replay.run.positions[: replay.run.call_stop[case.wide.rows[-1]]]
+    faulty = Evaluator(replay.graph.edited(changes), replay.store, replay.run)
+    observed = {}
+    for name, values in faulty.values(dict.fromkeys(names, rows), columns=case.columns if "logits" in names else None):
+        observed[name] = Observation(case.model[name], name, "float32", rows, values.shape[-1], values[0].copy)
+        observed[name].format = FLOAT32
+    replay = replace(replay, observed=observed, precision=Precision())
+    target = names[-1]
+    results = replay.judge([target])
+    return (
+        Case(replay, case.model, target, results, replay.region(target), case.deadline)
+        if results[target].fails
+        else None
+    )

@@ -1,0 +1,204 @@
+"""Planted faults are found where they are, and named only when their numbers are reproduced."""
+
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from engines.planted import FAULTS, ORCH_FAULTS, ORCH_FAULTS_WITH_DOWN_WEIGHT
+from layerdiff.analysis.causes.candidates import list_suspects
+from layerdiff.analysis.causes.suspect import DECODE, changes_of
+from layerdiff.faults import definition
+from layerdiff.faults.catalogue import list_faults
+from layerdiff.faults.definition import Evidence, Site
+from layerdiff.graph.evaluate import Evaluator
+from layerdiff.graph.run import Run
+from layerdiff.models.model import load_model
+from scoring import blamed, check, grade, kinds_of, model_file, reproduced, run_engine
+
+MODELS = ("qwen3", "qwen2", "gpt2", "llama", "llama3", "mistral", "overflowing")
+
+UNNAMED = {
+    "cache_not_written_in_decode": "the slots hold leftovers, which nothing can reproduce",
+    "last_value_row_not_written_in_layer_2": "the same",
+    "value_cache_read_one_row_early": "the same",
+    "layers_2_and_3_share_a_cache": "it reads a later layer's rows, which an acyclic graph cannot",
+    "left_padding_attended": "the padding's keys are not in the trace",
+    "softmax_without_maximum": "its exponentials overflow at a threshold that the last bit decides",
+}
+"""Faults that are located but cannot be named. docs/accuracy.md lists the public reports among them."""
+
+
+def planted(tiny_model, name, rounding="float32"):
+    fault = FAULTS[name]
+    folder, model = next(
+        (each, file) for each in map(tiny_model, MODELS) if (file := model_file(fault, each, rounding))
+    )
+    return run_engine(folder, fault, rounding=rounding, model=model), model
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_full_trace(tiny_model, name):
+    dump, model = planted(tiny_model, name)
+    report = check(dump, model)
+    assert blamed(report), str(report)
+    assert blamed(report) <= set(FAULTS[name].nodes(dump))
+    assert grade(report, kinds_of(FAULTS[name])) == ("detected" if name in UNNAMED else "named"), str(report)
+
+
+@pytest.mark.parametrize("density", ["layers", "logits", "last_logits", "last_token", "cut"])
+@pytest.mark.parametrize(
+    "name", ["rope_neighbours", "kv_heads_tiled", "qkv_bias_not_loaded", "position_zero_in_decode", "relu_in_layer_1"]
+)
+def test_sparse_traces(tiny_model, name, density):
+    report = check(*planted(tiny_model, name), density)
+    assert grade(report, kinds_of(FAULTS[name])) == "named", str(report)
+    assert len(report.findings) == 1
+
+
+def test_one_fault_in_every_layer_is_one_finding(tiny_model):
+    (finding,) = check(*planted(tiny_model, "rope_neighbours")).findings
+    assert finding.nodes == [f"layers.{layer}.{role}" for layer in range(4) for role in ("q_rope", "k_rope")]
+    assert [cause.id for cause in finding.causes] == ["rope_pairing.adjacent"]
+    assert finding.error > 1000 * finding.noise > finding.causes[0].error
+    assert finding.impact.kl_divergence > 0.01
+    assert finding.impact.top1_agreement < 1
+    assert "rope_frequency.base" in finding.ruled_out
+
+
+def test_seven_percent_in_bfloat16(tiny_model):
+    for density in ("full", "no_scores"):
+        (cause,) = reproduced(check(*planted(tiny_model, "score_scale_7_percent", "bfloat16_unfused"), density))
+        assert cause.id == "scale.constant"
+        assert cause.params["factor"] == pytest.approx(1.07, abs=0.005)
+
+
+def test_fitted_numbers_are_the_usual_ones(tiny_model):
+    (cause,) = reproduced(check(*planted(tiny_model, "epsilon_1e-6_for_1e-5")))
+    assert cause.params["epsilon"] == 1e-6
+    (cause,) = reproduced(check(*planted(tiny_model, "rope_base_default"), "logits"))
+    assert cause.params["base"] == 10_000
+
+
+def test_scope(tiny_model):
+    (finding,) = check(*planted(tiny_model, "relu_in_layer_1")).findings
+    assert finding.scope.layers == [1]
+    (finding,) = check(*planted(tiny_model, "mask_missing_for_head_1")).findings
+    assert finding.scope.heads == [1]
+    (finding,) = check(*planted(tiny_model, "bias_missing_in_decode")).findings
+    assert finding.scope.positions == list(range(56, 64))
+    assert finding.scope.calls == list(range(2, 10))
+
+
+def test_two_faults_in_one_operation(tiny_model):
+    (finding,) = check(*planted(tiny_model, "query_read_in_out_and_bias_zeroed")).findings
+    assert {(cause.id, cause.status) for cause in finding.causes} == {
+        ("weight_layout.transposed", "reproduced"),
+        ("bias.missing", "reproduced"),
+    }
+
+
+@pytest.mark.parametrize("density", ["full", "layers"])
+def test_four_faults_at_once(tiny_model, density):
+    faults = [FAULTS[name] for name in ("rope_base_default", "relu_in_layer_1", "kv_heads_tiled", "final_norm_skipped")]
+    dump = run_engine(tiny_model("qwen2"), *faults)
+    report = check(dump, tiny_model("qwen2"), density)
+    assert {cause.kind for cause in reproduced(report)} == {fault.kind for fault in faults}
+    assert len(report.findings) == 4
+    if density == "full":
+        assert blamed(report) == {name for fault in faults for name in fault.nodes(dump)}
+
+
+@pytest.mark.parametrize("rounding", ["float32", "float16_per_operation"])
+def test_the_five_faults_of_one_engine(tiny_model, rounding):
+    folder = tiny_model("qwen2")
+    shared = {"bias.missing", "rope_pairing.adjacent", "weight_layout.transposed"}
+    found = {cause.id for cause in reproduced(check(run_engine(folder, *ORCH_FAULTS, rounding=rounding), folder))}
+    assert shared | {"weight_source.zeros"} <= found <= shared | {"weight_source.zeros", "weight_layout.width"}
+    dump = run_engine(folder, *ORCH_FAULTS_WITH_DOWN_WEIGHT, rounding=rounding)
+    assert {cause.id for cause in reproduced(check(dump, folder))} == shared | {"weight_layout.width"}
+
+
+def test_a_tie_says_what_to_capture(tiny_model):
+    dump, model = planted(tiny_model, "gate_and_up_swapped")
+    (finding,) = check(dump, model, "layers").findings
+    assert {(cause.kind, cause.status) for cause in finding.causes} == {("wiring", "tied"), ("weight_source", "tied")}
+    assert "ffn_gate" in finding.next_step or "ffn_up" in finding.next_step
+
+
+def test_a_fault_beside_hidden_rounding(tiny_model):
+    report = check(*planted(tiny_model, "rope_base_default", "float32_float16_cache"), "layers")
+    assert [cause.id for cause in reproduced(report)] == ["rope_frequency.base"]
+    assert len(report.findings) == 1
+
+
+def test_an_unknown_fault_is_described_and_not_named(tiny_model):
+    dump = run_engine(tiny_model("qwen2"))
+    trace = {name: dump[name] for name in ("tokens", "steps", "layers.0.q", "layers.0.q_rope")}
+    head = trace["layers.0.q_rope"].shape[1] // dump["layers.0.probs"].shape[0]
+    trace["layers.0.q_rope"][20:, head : 2 * head] += np.random.default_rng(0).normal(size=(44, head))
+    (finding,) = check(trace, tiny_model("qwen2")).findings
+    assert finding.causes == []
+    assert "from position 20 on" in finding.shape
+    assert "in head 1" in finding.shape
+
+
+@pytest.mark.parametrize("name", ["rope_base_default", "gelu_for_silu", "norm_weight_plus_one", "kv_heads_tiled"])
+def test_no_other_cause_steps_in_when_the_true_one_is_unknown(tiny_model, monkeypatch, name):
+    for fault in list_faults():
+        if fault.kind == FAULTS[name].kind:
+            monkeypatch.delitem(definition.REGISTRY, fault.id)
+    report = check(*planted(tiny_model, name, "bfloat16_per_operation"), "layers")
+    assert grade(report, set()) == "detected", str(report)
+
+
+def test_position_zero_clears_nothing_about_rope(tiny_model):
+    folder = tiny_model("qwen2")
+    report = check(run_engine(folder, FAULTS["rope_neighbours"], calls=[[7]]), folder)
+    assert report.verdict == "agrees"
+    assert any("RoPE" in gap for gap in report.gaps)
+    (finding,) = check(run_engine(folder, FAULTS["norm_weight_plus_one"], calls=[[7]]), folder, "layers").findings
+    assert "rope_pairing.adjacent" in finding.untestable
+    assert not any(each.startswith("rope") for each in finding.ruled_out)
+
+
+def test_a_spent_budget_is_reported(tiny_model):
+    report = check(*planted(tiny_model, "rope_neighbours"), budget=0)
+    assert report.verdict == "diverges"
+    assert not reproduced(report)
+    assert any("budget" in note for note in report.notes)
+
+
+def test_the_fault_in_the_docs_can_be_added(tiny_model, monkeypatch, tmp_path):
+    dump = run_engine(tiny_model("qwen2"))
+    trace = {name: dump[name] for name in ("tokens", "layers.0.ffn_gate", "layers.0.ffn_up", "layers.0.ffn_act")}
+    trace["layers.0.ffn_act"][np.abs(trace["layers.0.ffn_act"]) < 0.1] = 0
+    assert not reproduced(check(trace | {"steps": dump["steps"]}, tiny_model("qwen2")))
+
+    page = (Path(__file__).parents[1] / "docs" / "faults.md").read_text()
+    (tmp_path / "mine.py").write_text(page.split("```python")[1].split("```")[0])
+    monkeypatch.setitem(definition.REGISTRY, "kernel.flushed", None)  # so that it is removed afterwards
+    report = check(trace | {"steps": dump["steps"]}, tiny_model("qwen2"), faults=[tmp_path / "mine.py"])
+    assert [(cause.id, cause.params) for cause in reproduced(report)] == [("kernel.flushed", {"limit": 0.1})]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+def test_any_two_faults_can_be_stacked_on_one_node(tiny_model, name):
+    model, run = load_model(tiny_model(name)), Run.from_calls([list(range(19)), [3, 4, 5], [6], [7]])
+    graph, generator = model.graph, random.Random(0)
+    nodes = [node for node in graph if node.layer in (1, None)]
+    unused = np.zeros((0, 0))
+    elsewhere = Evidence(graph["layers.0.out"], run.positions, unused, unused, unused, unused, None, None)
+    site = Site(nodes[0], nodes[0].operation, graph, model.store, run, [16], 0.01, elsewhere)
+    suspects = list_suspects(site, nodes, graph)
+    for role in {node.role for node in nodes}:
+        fitting = [each for each in suspects if role in each.edits]
+        states = [
+            [replace(each, rows=generator.choice([None, DECODE])) for each in generator.sample(fitting, 2)]
+            for _ in range(150)
+        ]
+        variants = [changes_of(state, graph, {node.name for node in nodes}) for state in states]
+        ((_, logits),) = Evaluator(graph, model.store, run).variants({"logits": np.array([20, 22])}, variants)
+        assert logits.shape == (150, 2, model.vocabulary)
