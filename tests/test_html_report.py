@@ -14,6 +14,7 @@ import layerdiff
 from engines.plain_engine import Engine, thin, varied_calls
 from engines.planted import FAULTS, ORCH_FAULTS
 from layerdiff.finding import Finding, Report
+from layerdiff.report.explanation import explain
 from layerdiff.report.result import Result
 
 CALLS = varied_calls(512)
@@ -69,6 +70,7 @@ def test_a_click_shows_the_detail(visit, five_faults):
     page = visit(path)
     expect(page.locator("h1")).to_contain_text("diverges")
     expect(page.locator(".finding")).to_have_count(len(report.findings))
+    expect(page.locator(".finding dd").nth(1)).to_have_text(dict(explain(report.findings[0], report))["why"])
     expect(page.locator("#map button")).to_have_count(len(report.nodes))
     assert set(lines(page, "depth")) == {"noise", "not pinned", "pinned, agrees", "pinned, diverges"}
 

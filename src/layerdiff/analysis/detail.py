@@ -36,9 +36,17 @@ def measure_detail(examination: Examination, model: Model, progress: Progress = 
         cause = imitated if name in failing and name in explained else None
         with np.errstate(all="ignore"):
             nodes[name] = _node_detail(reference.observed[name], yardstick, cause, unpinned, points)
+    return Detail(nodes, _token_texts(model, examination.report.tokens))
+
+
+def _token_texts(model: Model, tokens: list[int]) -> list[str]:
+    """A token that holds only a part of a character has no text of its own, so its id stands in."""
     tokenizer = find_tokenizer(model.files)
-    ids = [[token] for token in examination.report.tokens]
-    return Detail(nodes, tokenizer.decode_batch(ids, skip_special_tokens=False) if tokenizer else [])
+    texts = [tokenizer.decode([token], skip_special_tokens=False) if tokenizer else "" for token in tokens]
+    return [
+        f"“{text}”" if text and "\ufffd" not in text else f"token {token}"
+        for text, token in zip(texts, tokens, strict=True)
+    ]
 
 
 def _unpinned(replay: Replay, wanted: dict[str, Array]) -> Iterator[Array]:

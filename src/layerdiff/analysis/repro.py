@@ -76,7 +76,7 @@ def save_repros(examination: Examination, report: Report, folder: Path) -> str:
         write_safetensors(Trace(name, list(case.records(with_cause))), _unused(folder / name))
         blocks += [f"## {name}", *case.describe(finding, report)]
     _unused(folder / "README.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
-    return f"{folder} holds {counted(len(names), 'reproduction')}; its README.md says how to use them."
+    return f"Saved {counted(len(names), 'reproduction')}. {folder / 'README.md'} says what to run."
 
 
 def _unused(path: Path) -> Path:

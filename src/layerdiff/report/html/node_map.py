@@ -34,9 +34,14 @@ class NodeMap:
     def roomy(self) -> bool:
         return len(self.layers) <= _ROOMY
 
+    @property
+    def label_step(self) -> int:
+        return 1 if len(self.layers) <= _ROOMY // 2 else 2 if self.roomy else 5
+
 
 def over_noise(node: NodeResult) -> float:
-    return 0.0 if node.error == 0 else node.error / node.noise if node.noise else math.inf
+    """To two digits, since the noise is an estimate."""
+    return 0.0 if node.error == 0 else float(f"{node.error / node.noise:.2g}") if node.noise else math.inf
 
 
 def findings_by_node(report: Report) -> dict[str, list[int]]:

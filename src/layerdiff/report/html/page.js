@@ -99,7 +99,7 @@ async function drawDepth() {
   return draw("depth", traces, { x, y, showlegend: true, hovermode: "closest" });
 }
 
-const token = (position) => (position in data.tokens ? ` “${data.tokens[position]}”` : "");
+const token = (position) => (position in data.tokens ? ` (${data.tokens[position]})` : "");
 
 // What each plot of a node shows: its caption, its x axis, and its lines as [name, style, values].
 function describePlots(detail) {

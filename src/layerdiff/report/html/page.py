@@ -47,7 +47,7 @@ def render(report: Report) -> str:
 
 def _unbroken(text: str) -> Markup:
     """A browser would break 1e-7 at its hyphen."""
-    return Markup(re.sub(r"\de-\d", r'<span class="figure">\g<0></span>', escape(printable(text))))
+    return Markup(re.sub(r"\de-\d+", r'<span class="figure">\g<0></span>', str(escape(printable(text)))))
 
 
 def _own(name: str) -> Markup:
