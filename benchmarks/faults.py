@@ -109,9 +109,8 @@ def run_case(job):
 
 
 def print_table(title, results):
-    print(
-        f"\n{title}: {len(results)}\n\n| Trace | Detected | Cause named | Wrong cause given as reproduced |\n|---|---|---|---|"
-    )
+    print(f"\n{title}: {len(results)}\n")
+    print("| Trace | Detected | Cause named | Wrong cause given as reproduced |\n|---|---|---|---|")
     for density, label in DENSITIES.items():
         counts = Counter(grades[density] for _, grades in results)
         detected = counts["named"] + counts["detected"] + counts["wrong"]

@@ -87,5 +87,5 @@ def test_quantised_engine_against_the_originals(folder, type_name, density):
 
 @pytest.mark.parametrize("density", ["full", "layers"])
 def test_trace_of_another_model(tiny_model, density):
-    with pytest.raises(layerdiff.InputError, match="model that the engine ran|model and the tokens"):
+    with pytest.raises(layerdiff.InputError, match=r"model that the engine ran|model and the tokens"):
         check(run_engine(tiny_model("llama"), calls=[list(range(40))]), tiny_model("qwen2"), density)

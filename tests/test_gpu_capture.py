@@ -105,3 +105,28 @@ def test_the_recorder_refuses_a_graph_capture(tmp_path):
         doubled = values * 2
         with pytest.raises(layerdiff.InputError, match="inside a CUDA graph"):
             recorder.record("embed", doubled)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["gpt2", "qwen2", "qwen3"])
+def test_a_stock_layer_needs_no_copies_and_a_changed_one_gets_them(tmp_path, name):
+    import transformers
+
+    from engines import tiny_models
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_models.build(name, tmp_path / "model")).cuda()
+
+    def captured(folder):
+        with layerdiff.capture_model(model, tmp_path / folder):
+            model.generate(torch.arange(3, 30, device="cuda")[None], max_new_tokens=3, do_sample=False)
+        return [(each.name, each.load().tobytes()) for each in layerdiff.read_trace(tmp_path / folder).records]
+
+    def overwrite_input(module, inputs, output):
+        inputs[0].zero_()
+
+    borrowed = captured("stock")
+    assert layerdiff.check(tmp_path / "stock", tmp_path / "model").verdict == "agrees"
+    for module_name, module in model.named_modules():
+        if module_name.endswith(".mlp"):
+            module.register_forward_hook(overwrite_input)
+    assert captured("changed") == borrowed

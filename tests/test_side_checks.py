@@ -213,3 +213,10 @@ def test_a_sampled_token_is_not_judged(folder, healthy, tmp_path):
         recorder.record("next_token", healthy["logits"].argmin(axis=1), greedy=False)
     report = layerdiff.check(tmp_path / "trace", folder)
     assert report.verdict == "agrees" and any("not greedy" in gap for gap in report.gaps)
+
+
+def test_a_wrong_weight_and_its_effect_are_one_finding(folder, loaded):
+    zeros = {name: np.zeros_like(values) for name, values in loaded.items() if "bias" in name}
+    report = layerdiff.check(zeros | Engine(folder, faults=[FAULTS["orch_zero_biases"]]).run(CALLS), folder)
+    assert [finding.causes[0].kind for finding in report.findings] == ["bias"]
+    assert any("holds only zeros" in note for note in report.notes)

@@ -17,6 +17,7 @@ from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
 from layerdiff.numerics.precision import Precision
+from layerdiff.trace.rows import row_choices
 from layerdiff.trace.trace import Record, Trace
 
 _INPUT_NAMES = ("tokens", "steps")
@@ -141,11 +142,12 @@ def _observe(model: Model, node: Node, records: list[Record], run: Run) -> Obser
         raise _Misfit(f"it has type {records[0].type}")
     pieces = []
     for index, record in enumerate(records):
-        call = index if record.call is None and len(records) > 1 else record.call
-        if record.positions is None and call is not None and not 0 <= call < len(run.call_lengths):
-            raise _Misfit(f"it is of call {call}, but the input has {len(run.call_lengths)}")
+        choices = row_choices(record, index, len(records), run)
+        if not choices:
+            raise _Misfit(f"it lies outside the input's {len(run)} tokens and {len(run.call_lengths)} calls")
+        of_one_call = record.call is not None or len(records) > 1
         if math.prod(record.shape):
-            pieces.append((_row_piece if node.width else _attention_piece)(node, record, call, run))
+            pieces.append((_row_piece if node.width else _attention_piece)(node, record, choices, of_one_call, run))
     if not pieces:
         raise _Misfit("it is empty")
     rows, order = np.unique(np.concatenate([piece.rows for piece in pieces]), return_index=True)
@@ -160,30 +162,18 @@ def _observe(model: Model, node: Node, records: list[Record], run: Run) -> Obser
         return values if in_order else values[order]
 
     step = max(record.step for record in records)
-    observation = Observation(node, records[0].name, records[0].type, rows, columns, read, step)
+    observation = Observation(node, records[0].name, records[0].type, rows, columns, read, step, records=records)
     softmax = model.graph.sibling(node, "probs")
     if softmax and isinstance(softmax.operation, Softmax):
         observation.window = softmax.operation.window
     return observation
 
 
-def _row_choices(record: Record, call: int | None, run: Run) -> list[Array]:
-    """The rows that a record may hold, the most likely first."""
-    if record.positions is not None:
-        if not all(0 <= position < len(run) for position in record.positions):
-            raise _Misfit(f"its positions lie outside the {len(run)} tokens")
-        return [np.array(record.positions, np.intp)]
-    if call is None:
-        return [run.positions, run.last_rows, run.last_rows[-1:]]
-    return [np.flatnonzero(run.calls == call), run.last_rows[call : call + 1]]
-
-
-def _row_piece(node: Node, record: Record, call: int | None, run: Run) -> _Piece:
-    choices = _row_choices(record, call, run)
+def _row_piece(node: Node, record: Record, choices: list[Array], of_one_call: bool, run: Run) -> _Piece:
     counts = [len(rows) for rows in choices]
-    if node.role.endswith("_cache") and call is not None and record.positions is None:
+    if node.role.endswith("_cache") and of_one_call and record.positions is None:
         # The whole cache, or its window: the call's own rows are the last ones.
-        counts += range(int(run.last_rows[call]) + 1, counts[0], -1)
+        counts += range(int(choices[0][-1]) + 1, counts[0], -1)
         choices += choices[:1] * (len(counts) - len(choices))
     shape = [size for size in record.shape if size > 1] or [1]
     size = math.prod(shape)
@@ -216,8 +206,7 @@ def _row_piece(node: Node, record: Record, call: int | None, run: Run) -> _Piece
     raise _Misfit(f"its shape is {list(record.shape)}, where [{counts[0]}, {node.width}] is expected")
 
 
-def _attention_piece(node: Node, record: Record, call: int | None, run: Run) -> _Piece:
-    choices = _row_choices(record, call, run)
+def _attention_piece(node: Node, record: Record, choices: list[Array], of_one_call: bool, run: Run) -> _Piece:
     keys = record.shape[-1] if record.shape else 0
     for rows in choices:
         leading = [size for size in record.shape[:-1] if size > 1]
@@ -227,7 +216,7 @@ def _attention_piece(node: Node, record: Record, call: int | None, run: Run) -> 
         raise _Misfit(f"its shape is {list(record.shape)}, where [{node.heads}, {len(choices[0])}, keys] is expected")
     # A sliding cache holds only the most recent keys.
     first = max(int(rows.max()) + 1 - keys, 0)
-    if first and call is None:
+    if first and not of_one_call:
         raise _Misfit(f"it has {keys} keys for {len(run)} tokens")
 
     def read() -> Array:

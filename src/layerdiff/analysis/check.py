@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from layerdiff.analysis.binding import Binding, bind
-from layerdiff.analysis.causes.investigation import Investigation
+from layerdiff.analysis.causes.investigation import NEAR_LIMIT, Investigation
 from layerdiff.analysis.causes.trial import Deadline
 from layerdiff.analysis.conventions import OTHER_LAYOUT, folded_scales, other_rope_layout
 from layerdiff.analysis.findings import make_findings
@@ -75,7 +75,9 @@ def examine(
     investigation = Investigation(replay, results, hidden, Deadline.after(budget), progress)
     doubts = [f"The engine crashed: {crash}"] if crash else []
     doubts += [f"The trace is cut short: {trace.damage}."] if trace.damage else []
-    with model.store.keeping(_KEPT_WEIGHTS):
+    first_results = dict(results)
+    # Wrong hypotheses overflow and divide by zero as a matter of course.
+    with model.store.keeping(_KEPT_WEIGHTS), np.errstate(all="ignore"):
         findings = _diagnose(investigation, replay, hidden, notes, doubts, progress) if investigation.failing else []
     reference, replay, results = replay, investigation.replay, investigation.results
 
@@ -86,7 +88,10 @@ def examine(
 
     extras = check_extras(replace(binding, observed=observed), model, expected)
     blamed = {name for finding in findings for name in finding.nodes}
-    findings = [*capture.findings, *findings, *extras.findings]
+    # A wrong weight also shows in the operation that reads it, and that is one fault.
+    repeated = [each for each in extras.findings if each.nodes and blamed.issuperset(each.nodes)]
+    notes += [f"{each.title}." for each in repeated]
+    findings = [*capture.findings, *findings, *(each for each in extras.findings if each not in repeated)]
     spoilt = {name for name, each in results.items() if not each.judged or not np.isfinite(each.mean)}
     unjudged = (investigation.downstream | spoilt | set(investigation.failing)) - blamed
     checked = len(results) - len(unjudged) + extras.checked
@@ -98,7 +103,9 @@ def examine(
     if checked <= ("embed" in results):
         doubts.append("Nothing beyond the embedding could be judged.")
     verdict: Verdict = "diverges" if findings else "inconclusive" if doubts else "agrees"
-    shown = results | {name: investigation.failures[name] for name in blamed & investigation.failures.keys()}
+    # The table gives errors against the right graph, except where only a fault's imitation lets a node be judged.
+    shown = results | {name: each for name, each in first_results.items() if each.excess <= NEAR_LIMIT}
+    shown |= {name: investigation.failures[name] for name in blamed & investigation.failures.keys()}
     report = Report(
         verdict,
         f"{checked} tensor{'s' * (checked != 1)} checked at {replay.precision} · {describe_run(replay)}",

@@ -183,8 +183,10 @@ def _explained(investigation: Investigation, group: list[Solved]) -> Finding:
     finding = Finding(
         title, nodes=sorted(blamed, key=model.order.__getitem__), causes=causes, scope=scope, next_step=next_step
     )
-    finding.evidence_node, finding.error, finding.noise = lead.target, lead.before.error, lead.after.noise
-    _list_alternatives(finding, lead.effects)
+    finding.evidence_node, finding.error, finding.noise = lead.target, lead.before.error, lead.before.noise
+    # A fault that wipes out a value hides every other fault in how that value was made.
+    wipes = suspect.fault.id in ("weight_source.zeros", "missing_or_extra_op.skipped")
+    _list_alternatives(finding, dict.fromkeys(lead.effects, 0.0) if wipes else lead.effects)
     return finding
 
 
@@ -201,7 +203,9 @@ def _join_companions(findings: list[Finding], groups: list[list[Solved]]) -> Non
 
 
 def _list_alternatives(finding: Finding, effects: Mapping[str, float]) -> None:
-    named = {each for cause in finding.causes for each in (cause.id, *cause.same_maths)}
+    kinds = {cause.kind for cause in finding.causes}  # a cause can contain others of its kind
+    named = {each for cause in finding.causes for each in cause.same_maths}
+    named |= {each for each in effects if REGISTRY[each].kind in kinds}
     finding.ruled_out = [each for each, effect in effects.items() if effect > 4 and each not in named]
     finding.untestable = [each for each, effect in effects.items() if effect <= 4 and each not in named]
 

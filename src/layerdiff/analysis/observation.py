@@ -1,6 +1,6 @@
 """The captured values of one node, in the graph's layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ import numpy as np
 from layerdiff.graph.node import Node
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, narrowest_format
 from layerdiff.numerics.rounding import Rounding
+from layerdiff.trace.trace import Record
 
 _MASKED_BELOW = -5000.0  # the mildest mask value in use is -10,000
 _DECLARED = {"float16": FLOAT16, "bfloat16": BFLOAT16}
@@ -27,6 +28,8 @@ class Observation:
     step: float = 0.0
     window: int | None = None
     """For scores, the sliding window of their softmax."""
+    records: Sequence[Record] = ()
+    """What it was read from, in order of recording."""
     _recent: Array | None = None
 
     def load(self) -> Array:

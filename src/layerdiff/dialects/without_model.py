@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import groupby
 
 from layerdiff.dialects import eval_callback, llama_orch, printed, torch_modules
-from layerdiff.dialects.llama_cpp import _placed
+from layerdiff.dialects.llama_cpp import placed
 from layerdiff.dialects.llama_cpp.nodes import CallReader
 from layerdiff.graph.node import Graph
 from layerdiff.numerics.formats import FLOAT16, FLOAT32, Format
@@ -26,7 +26,7 @@ def _name_llama_cpp(trace: Trace) -> Named:
             reader.read(record)
         for name, record in reader.nodes.items():
             if not name.endswith("probs"):
-                named.append((name, _placed(record, trace) if len(record.shape) == 2 else record))
+                named.append((name, placed(record, trace) if len(record.shape) == 2 else record))
             elif not record.step:
                 named.append((name, record))
     return named

@@ -38,7 +38,7 @@ def to_markdown(report: Report) -> str:
         ("Notes", bulleted(report.notes)),
         ("Not checked", bulleted(report.gaps)),
         ("Input", labelled(facts(report))),
-        ("Nodes", _table(_NODE_COLUMNS, map(_node_row, report.nodes))),
+        ("Nodes", table(_NODE_COLUMNS, map(_node_row, report.nodes))),
     ):
         blocks += [f"## {title}", body] if body else []
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -56,14 +56,14 @@ def labelled(lines: Iterable[tuple[str, str]]) -> str:
     return "\n".join(f"- **{label.capitalize()}:** {escaped(text)}" for label, text in lines if text)
 
 
-def _table(columns: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
+def table(columns: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
     body = [["" if cell is None else escaped(cell) for cell in row] for row in rows]
     return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *body)) if body else ""
 
 
 def _finding(finding: Finding, report: Report) -> Iterator[str]:
     yield labelled(dict.fromkeys([*explain(finding, report), ("shape", finding.shape)]))
-    yield _table(_CAUSE_COLUMNS, map(_cause_row, finding.causes))
+    yield table(_CAUSE_COLUMNS, map(_cause_row, finding.causes))
     yield labelled(particulars(finding))
 
 

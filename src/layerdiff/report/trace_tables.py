@@ -6,7 +6,7 @@ from typing import Self
 
 from layerdiff.finding import Report
 from layerdiff.report.files import ReportPaths, check_report_paths, save_reports
-from layerdiff.report.markdown import _table, to_markdown
+from layerdiff.report.markdown import table, to_markdown
 from layerdiff.report.result import Result
 from layerdiff.report.terminal import to_text
 from layerdiff.report.text import figure, printable
@@ -48,7 +48,7 @@ class Tabled(Result):
                     file.write(self._tables_as_markdown())
 
     def _tables_as_markdown(self) -> str:
-        return "".join(f"\n## {title}\n\n{_table(rows[0], rows[1:])}\n" for title, rows in self.tables(True))
+        return "".join(f"\n## {title}\n\n{table(rows[0], rows[1:])}\n" for title, rows in self.tables(True))
 
 
 class DiffResult(Tabled, DiffReport):

@@ -48,13 +48,8 @@ class Recorder:
             self._call = 0 if self._call is None else self._call + 1
             self._write({"call": self._call, "tokens": ids})
 
-    def record(
-        self, name: str, array: Any, *, positions: Iterable[int] | None = None, copy: bool = True, **attributes: Any
-    ) -> None:
-        """Record `[tokens, width]` values. Give `positions` unless the rows are the call's tokens, or its last one.
-
-        `copy=False` spares the copy of a GPU tensor that nothing will write to again.
-        """
+    def record(self, name: str, array: Any, *, positions: Iterable[int] | None = None, **attributes: Any) -> None:
+        """Record `[tokens, width]` values. Give `positions` unless the rows are the call's tokens, or its last one."""
         if self.path is None:
             return
         entry: Entry = dict(attributes)
@@ -65,9 +60,7 @@ class Recorder:
                 entry["call"] = self._call
             device = gpu_of(array)
             if device and self._make_room(array.nbytes, device):
-                self._staging.hold(
-                    Batch(entry, [(name, array.detach().clone() if copy else array)], array.nbytes, device)
-                )
+                self._staging.hold(Batch(entry, [(name, array.detach().clone())], array.nbytes, device))
                 return
             stored, type_name = to_stored(array)
             # Behind device copies it waits its turn, so that the trace keeps the order of execution.

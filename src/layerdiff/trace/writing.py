@@ -14,9 +14,9 @@ from layerdiff.numerics.formats import STORAGE, Array
 from layerdiff.trace.archives import DESCRIPTION
 from layerdiff.trace.folder import DATA, FORMAT, INDEX, VERSION, to_entry
 from layerdiff.trace.trace import Record, Trace
-from layerdiff.weights.safetensors_file import _TYPES
+from layerdiff.weights.safetensors_file import TYPES
 
-_SAFETENSORS_TYPES = {name: code for code, name in _TYPES.items()}
+_SAFETENSORS_TYPES = {name: code for code, name in TYPES.items()}
 
 
 @dataclass(frozen=True)

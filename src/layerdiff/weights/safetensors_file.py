@@ -7,7 +7,7 @@ from layerdiff.errors import InputError
 from layerdiff.weights.tensor import StoredTensor, plain_size
 
 _LARGEST_HEADER = 100_000_000  # the format's own limit
-_TYPES = {
+TYPES = {
     "F64": "float64",
     "F32": "float32",
     "F16": "float16",
@@ -37,9 +37,9 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
         for name, entry in json.loads(text).items():
             if name == "__metadata__":
                 continue
-            if entry["dtype"] not in _TYPES:
+            if entry["dtype"] not in TYPES:
                 raise InputError(f"{path}: {name!r} has type {entry['dtype']}. Save it with 16 or 32 bits.")
-            type_name, shape = _TYPES[entry["dtype"]], tuple(map(int, entry["shape"]))
+            type_name, shape = TYPES[entry["dtype"]], tuple(map(int, entry["shape"]))
             start, stop = map(int, entry["data_offsets"])
             if min((start, *shape)) < 0 or stop - start != plain_size(type_name, shape):
                 raise ValueError(f"the size of {name!r} does not fit its shape")

@@ -18,6 +18,8 @@ from layerdiff.graph.node import Graph, Node
 from layerdiff.numerics.precision import Precision
 from layerdiff.progress import Progress
 
+NEAR_LIMIT = 0.6
+"""Nodes with a greater excess are judged again when more rounding is allowed."""
 _SEARCHES_FOR_A_ROLE = 2
 _PARTIAL = 4.0  # the factor by which a partial cause must lower the mean square
 
@@ -109,7 +111,7 @@ class Investigation:
 
     def loosen(self, precision: Precision) -> None:
         self.replay = replace(self.replay, precision=precision)
-        self.results |= self.replay.judge(name for name, each in self.results.items() if each.excess > 0.6)
+        self.results |= self.replay.judge(name for name, each in self.results.items() if each.excess > NEAR_LIMIT)
 
     def _next_target(self) -> str | None:
         """The first role that is still open, in the layer where it shows best."""

@@ -127,9 +127,8 @@ def tidy(trial: Trial, state: State, suspect: Suspect) -> Suspect:
     squares = row_squares(trial.errors([(*state, suspect.at(each)) for each in values])).mean(axis=1) if values else []
     value = next((each for each, square in zip(values, squares, strict=True) if square <= 1.04 * best.square), value)
     meaning = next((f" ({name})" for name, each in family.known.items() if each == value), "")
-    detail = f"{family.name} {value:.6g}{meaning}" + (
-        f", not {family.correct:g}" if family.correct not in (None, 1) else ""
-    )
+    label = "" if suspect.fault.explanation.endswith(family.name) else f"{family.name} "
+    detail = f"{label}{value:.6g}{meaning}" + (f", not {family.correct:g}" if family.correct not in (None, 1) else "")
     low, high = best.suspect.value_range or (value, value)
     if high - low > 0.02 * value:
         detail += f"; {low:.3g} to {high:.3g} would fit"

@@ -13,18 +13,7 @@ from layerdiff.analysis.causes.trial import Trial, row_squares
 from layerdiff.faults.definition import KINDS
 from layerdiff.numerics.formats import Array
 
-_SPECIFIC = (
-    "bias",
-    "norm",
-    "mask",
-    "position",
-    "cache",
-    "rope_pairing",
-    "rope_frequency",
-    "head_mapping",
-    "activation",
-    "dequantization",
-)
+_SPECIFIC = KINDS[: KINDS.index("wiring")]
 _SAME_MATHS = 0.03  # distance between two effects, over their size; fitted numbers are not exact
 _MOST_KINDS = 3
 _TABLE_HANDICAP = 3

@@ -16,6 +16,7 @@ from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.node import Graph
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
+from layerdiff.trace.file_values import FileValues
 
 _ROWS = 8
 _SPARSE = 40
@@ -37,18 +38,28 @@ def screen(binding: Binding, model: Model) -> SideResult:
 
 
 def _first_look(binding: Binding, model: Model) -> Iterable[str]:
-    """A logger treats all layers alike, so of a dense trace three layers are enough to raise a suspicion."""
+    """All whose ends can be read alone. Of the rest three layers, since a logger treats all layers alike."""
     layers = (None, 0, 1, model.graph.layers - 1)
     sparse = len(binding.observed) <= _SPARSE
     return [
-        name for name, each in binding.observed.items() if each.node.width and (sparse or each.node.layer in layers)
+        name
+        for name, each in binding.observed.items()
+        if each.node.width and (sparse or each.node.layer in layers or _in_file(each))
     ]
 
 
 def _ends(observation: Observation) -> tuple[Array, Array]:
     """The first and the last values. The first token is a poor witness of equality: RoPE leaves it alone."""
+    if _in_file(observation):
+        first, last = observation.records[0], observation.records[-1]
+        return first.ranges()(0, SAMPLE), last.ranges()(max(last.size - SAMPLE, 0), last.size)
     flat = observation.load().reshape(-1)
     return flat[:SAMPLE].copy(), flat[-SAMPLE:].copy()
+
+
+def _in_file(observation: Observation) -> bool:
+    records = observation.records
+    return bool(records) and records[-1].size >= SAMPLE and isinstance(records[-1].load, FileValues)
 
 
 def _tails(ends: Mapping[str, tuple[Array, Array]]) -> dict[str, Array]:

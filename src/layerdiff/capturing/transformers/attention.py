@@ -28,7 +28,9 @@ def watch_attention(
     static = getattr(session.cache, "is_compileable", False)
     used = min(key.shape[2], session.stop) if static else key.shape[2]
     if used >= session.count:
-        own_keys, own_values = (by_token(each.narrow(2, used - session.count, session.count)) for each in (key, value))
+        own_keys, own_values = by_token(key), by_token(value)
+        if key.shape[2] > session.count:
+            own_keys, own_values = (each[:, used - session.count : used] for each in (own_keys, own_values))
         if rotary:  # where a cache is in use, this was seen on its way in
             session.hold("k_rope", own_keys, replace=False)
         session.hold("k_cache", own_keys)
@@ -48,8 +50,8 @@ def watch_attention(
 
 
 def by_token(values: Tensor) -> Tensor:
-    """`[1, heads, tokens, size]` as `[tokens, heads * size]`."""
-    return values.transpose(1, 2).reshape(values.shape[2], -1)
+    """`[1, heads, tokens, size]` as a view `[1, tokens, heads, size]`."""
+    return values.transpose(1, 2)
 
 
 class _ScoreWatcher(TorchFunctionMode):

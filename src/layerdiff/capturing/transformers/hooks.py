@@ -8,13 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from layerdiff.capturing.transformers.attention import by_token, watch_attention
 from layerdiff.capturing.transformers.session import Session
+from layerdiff.capturing.transformers.stock import is_stock
 from layerdiff.errors import InputError
 
 
@@ -85,6 +88,8 @@ class _Hooks:
 
     def __init__(self, session: Session, layout: _Layout, undo: ExitStack) -> None:
         self.session, self.layout, self.undo = session, layout, undo
+        self.stock_layers: set[int] = set()
+        self.hook_count = 0
 
     def attach(self, whole: Any) -> None:
         session, base = self.session, whole.base_model
@@ -100,35 +105,41 @@ class _Hooks:
         for index, layer in enumerate(getattr(base, self.layout.layers)):
             attentions.add(self.attach_layer(index, layer))
         self.attach_attention_functions(attentions)
-        self.tap(base, self.layout.final_norm, "", "final_norm", lambda: session.layer is None)
+        self.tap(base, self.layout.final_norm, "", "final_norm", None, None)
         self.after(base, lambda output, options: session.end_call())
         if whole is not base and whole.get_output_embeddings() is not None:
             self.after(whole, self.record_logits)
+        self.hook_count = RemovableHandle.next_id
 
     def attach_layer(self, index: int, layer: Any) -> Module:
         session = self.session
         attention: Module = getattr(layer, self.layout.attention)
+        # On a GPU a copy costs about as much as the operation that made the tensor.
+        if next(layer.parameters()).is_cuda and is_stock(layer):
+            self.stock_layers.add(index)
 
         def enter(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
             if index == 0:
                 self.hold("embed", _first(arguments, options))
             session.layer, session.past_attention = index, False
+            session.borrowing = (
+                index in self.stock_layers
+                and RemovableHandle.next_id == self.hook_count  # no hook was added since
+                and session.attention == "sdpa"
+                and not torch.is_grad_enabled()
+            )
 
         def leave(output: Any, options: dict[str, Any]) -> None:
             self.hold("out", output)
             session.end_layer()
 
         self.before(layer, enter)
-        # One module object may serve in several places, so each tap listens only during its own half of its layer.
         for late, taps in ((False, self.layout.attention_taps), (True, self.layout.feed_forward_taps)):
             for tap in taps:
-                self.tap(layer, *tap, partial(self.is_at, index, late))
+                self.tap(layer, *tap, index, late)
         self.attach_attention(attention)
         self.after(layer, leave)
         return attention
-
-    def is_at(self, layer: int, past_attention: bool) -> bool:
-        return self.session.layer == layer and self.session.past_attention == past_attention
 
     def attach_attention(self, attention: Any) -> None:
         session = self.session
@@ -186,33 +197,52 @@ class _Hooks:
         positions = [every[index] for index in kept.tolist()] if isinstance(kept, Tensor) else every[-len(rows) :]
         session.recorder.record("logits", rows, positions=None if positions == every else positions)
 
-    def tap(self, owner: Module, name: str, input_role: str, output_role: str, active: Callable[[], bool]) -> None:
+    def tap(
+        self, owner: Module, name: str, input_role: str, output_role: str, layer: int | None, late: bool | None
+    ) -> None:
+        """One module object may serve in several places, so a tap listens only during its own half of its layer."""
         try:
             module = owner.get_submodule(name)
         except AttributeError:
             return  # this architecture has none, or the user fused it away
+        session, hold = self.session, self.hold
 
-        def take_input(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-            if active():
-                self.hold(input_role, _first(arguments, options), replace=False)
+        # These run hundreds of times in each call, so they are registered with nothing in between.
+        def take_input(_: Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+            if session.layer == layer and late in (None, session.past_attention):
+                hold(input_role, _first(arguments, options), replace=False)
 
-        def take_output(output: Any, options: dict[str, Any]) -> None:
-            if active():
-                self.hold(output_role, output)
+        def take_output(_: Module, arguments: object, output: Any) -> None:
+            if session.layer == layer and late in (None, session.past_attention):
+                hold(output_role, output)
 
+        def tapped(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+            if input_role:
+                take_input(module, arguments, options)
+            output = forward(*arguments, **options)
+            if output_role:
+                take_output(module, arguments, output)
+            return output
+
+        if layer in self.stock_layers:  # it has no hooks to come after, and a hook slows the call down
+            _shadow(module, "forward", partial(tapped, module.forward), self.undo)
+            return
         if input_role:
-            self.before(module, take_input)
+            self.undo.callback(module.register_forward_pre_hook(take_input, with_kwargs=True).remove)
         if output_role:
-            self.after(module, take_output)
+            self.undo.callback(module.register_forward_hook(take_output).remove)
 
     def hold(self, roles: str, values: Any, replace: bool = True) -> None:
         """Several roles share the columns equally."""
-        tensor, count = values[0] if isinstance(values, tuple) else values, self.session.count
-        if tensor.ndim == 4 and tensor.shape[1] != count:
+        tensor, session = values[0] if isinstance(values, tuple) else values, self.session
+        if tensor.ndim == 4 and tensor.shape[1] != session.count:
             tensor = by_token(tensor)
-        rows, names = tensor.reshape(count, -1), roles.split()
-        for role, part in zip(names, rows.chunk(len(names), -1) if len(names) > 1 else [rows], strict=True):
-            self.session.hold(role, part, replace=replace)
+        if " " not in roles:
+            session.hold(roles, tensor, replace=replace)
+            return
+        names = roles.split()
+        for role, part in zip(names, tensor.reshape(session.count, -1).chunk(len(names), -1), strict=True):
+            session.hold(role, part, replace=replace)
 
     def before(self, module: Module, hook: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> None:
         handle = module.register_forward_pre_hook(lambda _, given, options: hook(given, options), with_kwargs=True)
@@ -231,6 +261,8 @@ def _shadow(owner: object, method: str, replacement: Callable[..., Any], undo: E
 
 
 def _first(arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    if arguments and isinstance(arguments[0], Tensor):
+        return arguments[0]
     return next(each for each in (*arguments, *options.values()) if isinstance(each, Tensor))
 
 

@@ -12,6 +12,8 @@ from layerdiff.trace.recorder import Recorder
 
 # Small tensors are written in batches. Between matmuls, which empty the processor's caches, each write costs far more.
 _BATCH_BYTES = 1 << 20
+# The caller may get these, and a cache is written to again.
+_ALWAYS_COPIED = {"k_cache", "v_cache", "probs", "out"}
 
 
 class Session:
@@ -25,6 +27,8 @@ class Session:
         self.layer: int | None = None
         self.past_attention = False
         """Whether the current layer has finished its attention."""
+        self.borrowing = False
+        """Whether the current layer is known to leave its tensors alone, so that they need no copy."""
         self.cache: Any = None
         self._cached = 0
         self._held: dict[str, Tensor] = {}
@@ -63,22 +67,31 @@ class Session:
         self.flush()
 
     def hold(self, role: str, values: Tensor, *, replace: bool = True) -> None:
-        """Keep a copy for now: of a module that runs twice, the last result is the one that counts."""
+        """Keep a copy, tokens first: of a module that runs twice, the last result is the one that counts."""
         name = role if self.layer is None else f"layers.{self.layer}.{role}"
         if replace or name not in self._held:
+            if self.borrowing and role not in _ALWAYS_COPIED:
+                self._held[name] = values
+                self._held_bytes += values.nbytes
+                return
             plain = values.detach() if values.requires_grad else values
             self._held[name] = plain.clone(memory_format=torch.contiguous_format)
             self._held_bytes += values.nbytes
 
     def end_layer(self) -> None:
-        self.layer = None
+        self.layer, self.borrowing = None, False
         if self._held_bytes > _BATCH_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        held, self._held, self._held_bytes = self._held, {}, 0
-        for name, values in held.items():
-            self.recorder.record(name, values, copy=False)
+        held, size, count = self._held, self._held_bytes, self.count
+        self._held, self._held_bytes = {}, 0
+        if held:
+            rows = (
+                (name, values if name.endswith(("scores", "probs")) else values.reshape(count, -1))
+                for name, values in held.items()
+            )
+            self.recorder.record_copies(rows, size, next(iter(held.values())).device)
 
     def close(self) -> None:
         try:

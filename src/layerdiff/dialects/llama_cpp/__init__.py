@@ -35,7 +35,7 @@ def translate(trace: Trace, model: Model) -> Translation:
         rotations |= reader.rotations
         for name, record in reader.nodes.items():
             converted = _converted(record, model.graph[name], reader)
-            records.append((name, _placed(converted, trace)) if converted else (record.name, record))
+            records.append((name, placed(converted, trace)) if converted else (record.name, record))
         records += [(record.name, record) for record in reader.unknown]
 
     # A printed tensor is cut, so its width is not that of the rotation.
@@ -47,7 +47,7 @@ def translate(trace: Trace, model: Model) -> Translation:
     attention = "with" if "FLASH_ATTN_EXT" in operations else "without"
     notes = [f"llama.cpp ran on {device or 'the CPU'}, {attention} flash attention."] if captured else []
     if trace.metadata.get("run") == UNCAPTURED_LOGITS:
-        logits = [("logits", _placed(record, trace)) for record in trace.records if record.name == UNCAPTURED_LOGITS]
+        logits = [("logits", placed(record, trace)) for record in trace.records if record.name == UNCAPTURED_LOGITS]
         return Translation(logits, precision)
     if (differ := _runs_differ(trace)) is not None:
         notes.append(
@@ -92,7 +92,7 @@ def _viewed(record: Record, shape: tuple[int, ...], view: Callable[[Array], Arra
     return replace(record, shape=shape, load=lambda: view(record.load()).reshape(shape))
 
 
-def _placed(record: Record, trace: Trace) -> Record:
+def placed(record: Record, trace: Trace) -> Record:
     """The last layer keeps only the rows whose logits are wanted, and those end the call."""
     if record.positions is not None or record.call is None or not 0 <= record.call < len(trace.calls):
         return record
