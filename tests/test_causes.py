@@ -121,6 +121,13 @@ def test_the_five_faults_of_one_engine(tiny_model, rounding):
     assert {cause.id for cause in reproduced(check(dump, folder))} == shared | {"weight_layout.width"}
 
 
+def test_a_fault_in_the_projections_does_not_hide_their_layout(tiny_model):
+    folder, fault = tiny_model("llama"), FAULTS["nibbles_as_neighbours"]
+    file = model_file(fault, folder)  # the file has Q and K in one layout, and the engine works in the other
+    report = check(run_engine(folder, fault, model=file), file)
+    assert [[cause.id for cause in finding.causes] for finding in report.findings] == [["dequantization.order"]]
+
+
 def test_a_tie_says_what_to_capture(tiny_model):
     dump, model = planted(tiny_model, "gate_and_up_swapped")
     (finding,) = check(dump, model, "layers").findings

@@ -9,7 +9,7 @@ import numpy as np
 from layerdiff.analysis.binding import Binding, bind
 from layerdiff.analysis.causes.investigation import NEAR_LIMIT, Investigation
 from layerdiff.analysis.causes.trial import Deadline
-from layerdiff.analysis.conventions import OTHER_LAYOUT, folded_scales, other_rope_layout
+from layerdiff.analysis.conventions import OTHER_LAYOUT, fits_better, folded_scales, layout_witnesses, other_rope_layout
 from layerdiff.analysis.findings import make_findings
 from layerdiff.analysis.formats_in_use import learn_precision
 from layerdiff.analysis.gaps import describe_run, list_gaps
@@ -20,6 +20,7 @@ from layerdiff.analysis.side_checks import check_extras, screen
 from layerdiff.analysis.table import node_table
 from layerdiff.finding import Finding, Report, Verdict
 from layerdiff.graph.operations import Linear
+from layerdiff.graph.plan import Changes
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
@@ -68,18 +69,23 @@ def examine(
     notes = [*binding.notes, *capture.notes]
 
     started = time.monotonic()
-    replay, results = _sweep(Replay(model.graph, model.store, binding.run, observed, allowed), binding, notes, progress)
+    replay, results = _sweep(Replay(model.graph, model.store, binding.run, observed, allowed), binding, progress)
     if budget is None:
         budget = max(_LEAST_BUDGET, _BUDGET_IN_SWEEPS * (time.monotonic() - started))
     hidden = HiddenRounding(declared=bool(precision))
-    investigation = Investigation(replay, results, hidden, Deadline.after(budget), progress)
+
     doubts = [f"The engine crashed: {crash}"] if crash else []
     doubts += [f"The trace is cut short: {trace.damage}."] if trace.damage else []
-    first_results = dict(results)
+
     # Wrong hypotheses overflow and divide by zero as a matter of course.
     with model.store.keeping(_KEPT_WEIGHTS), np.errstate(all="ignore"):
-        findings = _diagnose(investigation, replay, hidden, notes, doubts, progress) if investigation.failing else []
-    reference, replay, results = replay, investigation.replay, investigation.results
+        investigation = _investigate(replay, results, hidden, Deadline.after(budget), notes, progress)
+        findings = (
+            _diagnose(investigation, hidden, notes, doubts, progress)
+            if investigation.failures or investigation.failing
+            else []
+        )
+    replay, results = investigation.replay, investigation.results
 
     def expected(name: str, rows: Array) -> Array:
         noise = Noise(replay.precision, CAREFUL_SAMPLES)
@@ -104,7 +110,7 @@ def examine(
         doubts.append("Nothing beyond the embedding could be judged.")
     verdict: Verdict = "diverges" if findings else "inconclusive" if doubts else "agrees"
     # The table gives errors against the right graph, except where only a fault's imitation lets a node be judged.
-    shown = results | {name: each for name, each in first_results.items() if each.excess <= NEAR_LIMIT}
+    shown = results | {name: each for name, each in investigation.first_results.items() if each.excess <= NEAR_LIMIT}
     shown |= {name: investigation.failures[name] for name in blamed & investigation.failures.keys()}
     report = Report(
         verdict,
@@ -123,19 +129,14 @@ def examine(
         binding.run.tokens.tolist(),
         binding.run.call_lengths.tolist(),
     )
-    return Examination(report, replace(reference, precision=replay.precision), replay)
+    return Examination(report, investigation.reference, replay)
 
 
-def _sweep(
-    replay: Replay, binding: Binding, notes: list[str], progress: Progress
-) -> tuple[Replay, dict[str, Comparison]]:
-    """Judge every node, and adopt what the results show about the engine's layout and arithmetic."""
+def _sweep(replay: Replay, binding: Binding, progress: Progress) -> tuple[Replay, dict[str, Comparison]]:
+    """Judge every node, and adopt what the results show about the engine's arithmetic."""
     order = replay.graph.order
     results = replay.judge(replay.observed, lambda name: progress("Replaying", order[name] / len(order)))
-    if changes := other_rope_layout(replay, results):
-        notes.append(OTHER_LAYOUT)
-        replay = replay.edited(changes)
-        results |= replay.judge(replay.affected(changes))
+
     if replay.precision.quantised_operands and binding.precision is None:
         tensors = replay.store.tensors
         products = replay.frontier(
@@ -150,16 +151,45 @@ def _sweep(
     return replay, results
 
 
+def _investigate(
+    replay: Replay,
+    results: dict[str, Comparison],
+    hidden: HiddenRounding,
+    deadline: Deadline,
+    notes: list[str],
+    progress: Progress,
+) -> Investigation:
+    """Search for causes, in the layout of Q and K that the engine uses."""
+
+    def under(changes: Changes) -> Investigation:
+        edited = replay.edited(changes)
+        investigation = Investigation(
+            edited, results | edited.judge(edited.affected(changes)), hidden, deadline, progress
+        )
+        investigation.run()
+        return investigation
+
+    witnesses = layout_witnesses(replay, {name for name, each in results.items() if each.fails})
+    changes = other_rope_layout(replay.graph) if witnesses else {}
+    plain = None if changes and fits_better(replay, changes, witnesses) else under({})
+    if plain and not (changes and set(witnesses) <= set(plain.unexplained)):
+        return plain
+    # A fault in the projections themselves hides their layout until it is found.
+    other = under(changes)
+    if plain and len(other.failing) >= len(plain.failing):
+        return plain
+    notes.append(OTHER_LAYOUT)
+    return other
+
+
 def _diagnose(
     investigation: Investigation,
-    replay: Replay,
     hidden: HiddenRounding,
     notes: list[str],
     doubts: list[str],
     progress: Progress,
 ) -> list[Finding]:
-    investigation.run()
-    harmless = folded_scales(investigation.solved, replay)
+    harmless = folded_scales(investigation.solved, investigation.reference)
     if harmless:
         roles = " and ".join(role for each in harmless for role in each.suspect.edits)
         notes.append(f"The score scale is applied at another point: the constants on {roles} cancel.")

@@ -1,19 +1,20 @@
 """Ways in which an engine's values differ from the graph's while its results stay right."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from layerdiff.analysis.causes.investigation import Solved
 from layerdiff.analysis.causes.suspect import changes_of
-from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.replay import Replay
-from layerdiff.faults.edits import chain, change, view
+from layerdiff.faults.edits import chain, change, reweigh
 from layerdiff.graph.evaluate import Evaluator
-from layerdiff.graph.node import Node
+from layerdiff.graph.node import Graph, Node
+from layerdiff.graph.plan import Changes
 from layerdiff.graph.rope import Rope, halves_to_adjacent
-from layerdiff.numerics.formats import Array
+from layerdiff.weights.store import Weight
 
 _QUERY_ROLES = ("q", "q_norm", "q_rope")
 _KEY_ROLES = ("k", "k_norm", "k_rope", "k_cache")
@@ -23,32 +24,39 @@ OTHER_LAYOUT = (
 )
 
 
-def other_rope_layout(replay: Replay, results: Mapping[str, Comparison]) -> dict[str, Node]:
-    """The changes that reorder Q and K alike, if the captured values are in that order."""
-    graph = replay.graph
-    firsts = [
-        next((name for name in results if graph[name].role in roles), None) for roles in (_QUERY_ROLES, _KEY_ROLES)
-    ]
-    names = [name for name in firsts if name]
+def other_rope_layout(graph: Graph) -> dict[str, Node]:
+    """The changes that reorder Q and K alike, for the other pairing; there are none without RoPE."""
     rope = graph["layers.0.q_rope"].operation if "layers.0.q_rope" in graph else None
-    if not isinstance(rope, Rope) or not names or not all(results[name].fails for name in names):
+    if not isinstance(rope, Rope):
         return {}
 
-    def reorder(values: Array) -> Array:
-        order = halves_to_adjacent(len(values), rope.head_size)
-        reordered: Array = values[order if rope.pairing == "halves" else np.argsort(order)]
-        return reordered
+    def reorder(weight: Weight) -> Weight:
+        order = halves_to_adjacent(weight.shape[0], rope.head_size)
+        return replace(weight, order=tuple((order if rope.pairing == "halves" else np.argsort(order)).tolist()))
 
-    edits = dict.fromkeys(("q", "k", "q_norm", "k_norm"), chain(view("weight", reorder), view("bias", reorder)))
+    edits = dict.fromkeys(("q", "k", "q_norm", "k_norm"), chain(reweigh("weight", reorder), reweigh("bias", reorder)))
     edits |= dict.fromkeys(("q_rope", "k_rope"), change(pairing="adjacent" if rope.pairing == "halves" else "halves"))
-    changes = {node.name: edits[node.role](node) or node for node in graph if node.role in edits}
+    return {node.name: edits[node.role](node) or node for node in graph if node.role in edits}
+
+
+def layout_witnesses(replay: Replay, failing: Collection[str]) -> list[str]:
+    """The first captured queries and keys, if all of them fail as they would in the other layout."""
+    firsts = (
+        next((name for name in replay.observed if replay.graph[name].role in roles), None)
+        for roles in (_QUERY_ROLES, _KEY_ROLES)
+    )
+    names = [name for name in firsts if name]
+    return names if all(name in failing for name in names) else []
+
+
+def fits_better(replay: Replay, changes: Changes, names: list[str]) -> bool:
     wanted = {name: replay.observed[name].rows[:1] for name in names}  # RoPE's faults are smallest on the first row
     for name, values in replay.evaluator.variants(wanted, [{}, changes]):
         observed = replay.observed[name].select(wanted[name])
         plain, other = np.linalg.norm(values[:, 0, : observed.shape[1]] - observed[0], axis=1)
         if not other < 0.6 * plain:
-            return {}
-    return changes
+            return False
+    return True
 
 
 def folded_scales(solved: list[Solved], model: Replay) -> list[Solved]:

@@ -1,6 +1,7 @@
 """Rotary position embedding."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -24,6 +25,8 @@ class Rope(Operation):
     divisors: tuple[float, ...] = (1.0,)
     """One for each pair, or one for all."""
     positions: Positions = true_positions
+    scaling: Callable[[Array], tuple[float, ...]] | None = field(default=None, compare=False)
+    """The rule that gave the divisors from the unscaled frequencies, where they depend on those."""
 
     @property
     def frequencies(self) -> Array:

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from layerdiff.graph.rope import Pairing, Rope
 from layerdiff.models.builder import Builder
 from layerdiff.models.config import Config
+from layerdiff.numerics.formats import Array
 
 
 def read_rope(builder: Builder, head_size: int, pairing: Pairing) -> Rope:
@@ -25,7 +27,9 @@ def read_rope(builder: Builder, head_size: int, pairing: Pairing) -> Rope:
     if kind == "linear":
         rope = replace(rope, divisors=(scaling.number("factor"),))
     elif kind == "llama3":
-        rope = replace(rope, divisors=_llama3_divisors(rope, scaling))
+        rope = replace(
+            rope, divisors=_llama3_divisors(scaling, rope.frequencies), scaling=partial(_llama3_divisors, scaling)
+        )
     elif kind != "default":
         raise scaling.refusal("rope_type" if "rope_type" in scaling.values else "type")
     scaling.refuse_unread()
@@ -35,9 +39,9 @@ def read_rope(builder: Builder, head_size: int, pairing: Pairing) -> Rope:
     return rope
 
 
-def _llama3_divisors(rope: Rope, scaling: Config) -> tuple[float, ...]:
+def _llama3_divisors(scaling: Config, frequencies: Array) -> tuple[float, ...]:
     """Slow pairs are divided by the factor, fast ones are left alone, and those between are blended."""
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
-    turns = scaling.number("original_max_position_embeddings") * rope.frequencies / (2 * math.pi)
+    turns = scaling.number("original_max_position_embeddings") * frequencies / (2 * math.pi)
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     return tuple((1 / (kept + (1 - kept) / scaling.number("factor"))).tolist())

@@ -54,8 +54,12 @@ class Weight:
     """The first output of this part of a fused tensor."""
     reader: Callable[[Store], Array] | None = None
     """Gives the values in place of the file."""
+    order: tuple[int, ...] | None = None
+    """The order in which the engine keeps the outputs, if it is another than the file's."""
 
     def read(self, store: Store) -> Array:
+        if self.order:
+            return replace(self, order=None).read(store).take(self.order, axis=0)
         if self.reader:
             return self.reader(store)
         if len(self.shape) > 1 and not self.transposed:
@@ -64,7 +68,7 @@ class Weight:
 
     def blocks(self, store: Store, outputs: int) -> Iterator[Array]:
         """The first `outputs` rows, a few megabytes at a time."""
-        if self.reader or self.transposed:
+        if self.reader or self.transposed or self.order:
             yield self.read(store)[:outputs]
             return
         step = max(_BLOCK_VALUES // self.shape[1], 256)
@@ -80,4 +84,4 @@ class Weight:
 
     def viewed(self, view: Callable[[Array], Array]) -> "Weight":
         """This weight with `view` applied to its values."""
-        return replace(self, reader=lambda store: view(self.read(store)))
+        return replace(self, reader=lambda store: view(self.read(store)), order=None)

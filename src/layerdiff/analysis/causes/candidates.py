@@ -31,8 +31,10 @@ _SHARED_CODE = (
     {"ffn_gate", "ffn_up", "ffn_out"},
     {"attn_out", "ffn_out"},
     {"q", "k", "v", "attn_out", "ffn_gate", "ffn_up", "ffn_out"},
+    {"q", "k", "v", "attn_out", "ffn_gate", "ffn_up", "ffn_out", "logits"},
     {"attn_norm", "ffn_norm"},
     {"attn_norm", "ffn_norm", "final_norm"},
+    {"attn_norm", "ffn_norm", "q_norm", "k_norm"},
     {"q_norm", "k_norm"},
     {"k_cache", "scores"},
     {"v_cache", "attn"},
@@ -64,7 +66,8 @@ def list_suspects(template: Site[Operation], nodes: Sequence[Node], current: Gra
 
 
 def _combinations(fault: Fault, by_role: dict[str, Variant | Family]) -> Iterator[Suspect]:
-    groups: list[Collection[str]] = [by_role.keys(), *(each for each in _SHARED_CODE if each < by_role.keys())]
+    shared = (frozenset(each & by_role.keys()) for each in _SHARED_CODE if len(each & by_role.keys()) > 1)
+    groups: list[Collection[str]] = list(dict.fromkeys([frozenset(by_role), *shared]))
     if fault.id == "scale.constant":  # the one fault that applies everywhere
         groups = [each for each in ({"attn_out", "ffn_out"}, {"attn_norm", "ffn_norm"}) if each <= by_role.keys()]
     groups += [{role} for role in by_role if len(by_role) > 1 or not groups]
@@ -73,7 +76,7 @@ def _combinations(fault: Fault, by_role: dict[str, Variant | Family]) -> Iterato
         first = next(iter(chosen.values()))
         # Faults are mostly in shared code, so of many operations that could have one, a single one is less likely.
         rare = all(each.rare for each in chosen.values()) if index == 0 else any(each.rare for each in chosen.values())
-        twins = 1 if fault.id == "scale.constant" else len(by_role)
+        twins = 1 if fault.id == "scale.constant" else len(by_role.keys() - {"embed"})
         if isinstance(first, Family):
             families = {role: each for role, each in chosen.items() if isinstance(each, Family)}
             yield Suspect(fault, {}, first.params, rare=rare, twins=twins, families=families).at(first.grid[0])

@@ -66,13 +66,18 @@ class Investigation:
         self.model: Graph = replay.graph
         self.replay = replay
         """With the faults found so far."""
-        self.results = results
+        self.first_results, self.results = results, dict(results)
         self.failures: dict[str, Comparison] = {}
         """How nodes compared before their fault was applied."""
         self.solved: list[Solved] = []
         self.unsolved: dict[str, Unsolved] = {}
         self.out_of_time = False
         self._hidden, self._deadline, self._progress = hidden, deadline, progress
+
+    @property
+    def reference(self) -> Replay:
+        """The right graph, at the precision found so far."""
+        return replace(self.replay, graph=self.model)
 
     @property
     def failing(self) -> list[str]:

@@ -64,7 +64,7 @@ class Search:
         if not case.deep:
             before, after = row_squares(case.wide.errors([others, (*others, *state)])).mean(axis=1)
             doubt = after > before / _BEYOND_CHANCE or len(state) > 1
-            doubt |= any(each.tailored or each.restrictions for each in state)
+            doubt |= any(each.tailored or each.restrictions or each.partial for each in state)
             return [score.suspect for score in self._choose(others, 2 * doubt)]
         small = one_layer_case(case, others, state)
         alike = [score.suspect for score in Search(small)._choose((), 2) if not score.suspect.tailored] if small else []

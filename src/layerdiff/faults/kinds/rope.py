@@ -1,10 +1,11 @@
 """RoPE that turns the wrong pairs, or turns them at the wrong speed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from layerdiff.faults.definition import Family, Site, Variant, fault
+from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
 from layerdiff.faults.edits import change
 from layerdiff.faults.solvers import fit_frequencies, pair_turns
 from layerdiff.faults.varieties import OddRope
@@ -88,6 +89,14 @@ def _base(site: Site[Rope]) -> Iterator[Family]:
     base = site.operation.base
     known = {"the square root of the base, as with exponent i/size": base**0.5, "the square of the base": base**2}
     yield Family("base", lambda value: change(base=value), (*_USUAL_BASES, base**0.5, base**2), base, known)
+    if scaling := site.operation.scaling:
+
+        def rescaled(value: float) -> Edit:
+            return change(
+                base=value, divisors=scaling(replace(site.operation, base=value, divisors=(1.0,)).frequencies)
+            )
+
+        yield Family("base", rescaled, _USUAL_BASES, base, params={"bands": "from that base"})
 
 
 @fault(

@@ -131,7 +131,9 @@ def _rows_from(graph: Graph, roles: tuple[str, ...], order: Array, with_bias: bo
 
         def stacked(field: str, right: Weight) -> Weight:
             weights = [part.operation.core.weights()[field] for part in parts if part]
-            return replace(right, reader=lambda store: np.concatenate([each.read(store) for each in weights])[order])
+            return replace(
+                right, reader=lambda store: np.concatenate([each.read(store) for each in weights])[order], order=None
+            )
 
         fields = ("weight", "bias") if with_bias else ("weight",)
         return chain(*(reweigh(field, partial(stacked, field)) for field in fields))(node)
