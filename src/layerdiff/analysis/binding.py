@@ -170,6 +170,8 @@ def _observe(model: Model, node: Node, records: list[Record], run: Run) -> Obser
 
 
 def _row_piece(node: Node, record: Record, choices: list[Array], of_one_call: bool, run: Run) -> _Piece:
+    if record.shape == (len(choices[0]), node.width):
+        return _Piece(choices[0], node.width, record.load)
     counts = [len(rows) for rows in choices]
     if node.role.endswith("_cache") and of_one_call and record.positions is None:
         # The whole cache, or its window: the call's own rows are the last ones.

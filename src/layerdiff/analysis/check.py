@@ -16,6 +16,7 @@ from layerdiff.analysis.gaps import describe_run, list_gaps
 from layerdiff.analysis.hidden_rounding import HiddenRounding
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
+from layerdiff.analysis.side_by_side import judge_all
 from layerdiff.analysis.side_checks import check_extras, screen
 from layerdiff.analysis.table import node_table
 from layerdiff.finding import Finding, Report, Verdict
@@ -134,8 +135,7 @@ def examine(
 
 def _sweep(replay: Replay, binding: Binding, progress: Progress) -> tuple[Replay, dict[str, Comparison]]:
     """Judge every node, and adopt what the results show about the engine's arithmetic."""
-    order = replay.graph.order
-    results = replay.judge(replay.observed, lambda name: progress("Replaying", order[name] / len(order)))
+    results = judge_all(replay, lambda share: progress("Replaying", share))
 
     if replay.precision.quantised_operands and binding.precision is None:
         tensors = replay.store.tensors

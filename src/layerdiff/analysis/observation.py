@@ -34,7 +34,8 @@ class Observation:
 
     def load(self) -> Array:
         """`[rows, columns]`, as float32."""
-        return self.read() if self._recent is None else self._recent
+        recent = self._recent
+        return self.read() if recent is None else recent
 
     def hold(self, values: Array | None) -> None:
         """Keep values that are about to be read again, or with None let them go."""

@@ -1,6 +1,6 @@
 """Replays captured nodes from the captured values before them, and judges them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -82,10 +82,10 @@ class Replay:
     def judge(self, names: Iterable[str], done: Callable[[str], None] = lambda name: None) -> dict[str, Comparison]:
         """Compare nodes with their replay. Any doubtful failure is measured again with many more draws."""
         results = {}
-        for name, comparison in self._compare(names, QUICK_SAMPLES):
+        for name, comparison in self._compare(set(names), QUICK_SAMPLES):
             results[name] = comparison
             done(name)
-        doubtful = [name for name, each in results.items() if 1 < each.excess < _CLEAR_EXCESS]
+        doubtful = {name for name, each in results.items() if 1 < each.excess < _CLEAR_EXCESS}
         return results | dict(self._compare(doubtful, CAREFUL_SAMPLES))
 
     def yardsticks(
@@ -114,20 +114,23 @@ class Replay:
                 if yardstick:
                     yield name, yardstick
 
-    def _compare(self, names: Iterable[str], samples: int) -> Iterator[tuple[str, Comparison]]:
-        wanted = {name: self.observed[name].rows for name in names}
-        held: Observation | None = None
-        for name, yardstick in self.yardsticks(wanted, samples):
-            if held:
-                held.hold(None)
-            held = self.observed[name]
-            values = held.load()
-            held.hold(values)  # the sweep pins it next
+    def _compare(self, names: Collection[str], samples: int) -> Iterator[tuple[str, Comparison]]:
+        wanted = {name: self.observed[name].rows for name in sorted(names, key=self.graph.order.__getitem__)}
+        yardsticks = self.yardsticks(wanted, samples)
+        previous: Observation | None = None
+        for name in wanted:
+            # Read once: for its format, for the comparison, and as a pin for the next node.
+            observation = self.observed[name]
+            observation.hold(values := observation.load())
+            _, yardstick = next(yardsticks)
+            if previous:
+                previous.hold(None)
+            previous = observation
             with np.errstate(all="ignore"):
                 comparison = compare(values, yardstick, self._judged(name, values, yardstick.expected))
             yield name, comparison
-        if held:
-            held.hold(None)
+        if previous:
+            previous.hold(None)
 
     def _judged(self, name: str, values: Array, expected: Array) -> Array | None:
         """Leave out what NaN or infinity in the operation's inputs makes meaningless."""

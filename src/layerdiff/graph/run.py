@@ -26,7 +26,7 @@ class Run:
         return len(self.tokens)
 
     def as_calls(self) -> list[list[int]]:
-        return [part.tolist() for part in np.split(self.tokens, self.last_rows[:-1] + 1)]
+        return [self.tokens[rows].tolist() for rows in self.call_rows]
 
     @cached_property
     def positions(self) -> Array:
@@ -40,6 +40,11 @@ class Run:
     def last_rows(self) -> Array:
         """The last row of each call."""
         return np.flatnonzero(np.diff(self.calls, append=-1))
+
+    @cached_property
+    def call_rows(self) -> list[Array]:
+        """The rows of each call."""
+        return np.split(self.positions, self.last_rows[:-1] + 1)
 
     @cached_property
     def call_start(self) -> Array:

@@ -117,7 +117,7 @@ def widen(stored: Array, type_name: str) -> Array:
         # A shift is exact, and spares the half second that importing ml_dtypes takes.
         shifted: Array = np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32)
         return shifted.view(np.float32)
-    if stored.dtype.kind != "f":
+    if stored.dtype.kind != "f" or stored.dtype == np.float32:
         return stored
     with np.errstate(over="ignore"):
         return stored.astype(np.float32, copy=False)

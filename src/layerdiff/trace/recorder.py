@@ -35,7 +35,7 @@ class Recorder:
         self._staging = Staging()
         prepare_folder(self.path)
         self._index = (self.path / INDEX).open("w", encoding="utf-8", buffering=1)
-        self._data = (self.path / DATA).open("wb")
+        self._data, self._size = (self.path / DATA).open("wb", buffering=1 << 20), 0
         self._write({"format": FORMAT, "version": VERSION, "metadata": metadata})
         atexit.register(self.close)
 
@@ -67,7 +67,7 @@ class Recorder:
             if self._staging.waiting and self._make_room(stored.nbytes, None):
                 self._staging.hold(Batch(entry | {"type": type_name}, [(name, stored.copy())], stored.nbytes, None))
             else:
-                self._store(entry | {"name": name, "type": type_name}, stored)
+                self._write(self._store(entry | {"name": name, "type": type_name}, stored))
 
     def record_copies(self, copies: Iterable[tuple[str, Any]], size: int, device: Any) -> None:
         """Record named PyTorch tensors on `device`, `size` bytes in all, that nothing will write to again.
@@ -121,18 +121,19 @@ class Recorder:
 
     def _drain(self) -> None:
         for batch in self._staging.drain():
-            for name, copy in batch.copies:
-                stored, type_name = to_stored(copy)
-                self._store({"name": name, "type": type_name} | batch.entry, stored)
+            copies = ((name, *to_stored(copy)) for name, copy in batch.copies)
+            self._write(
+                *[self._store({"name": name, "type": kind} | batch.entry, stored) for name, stored, kind in copies]
+            )
 
-    def _store(self, entry: Entry, stored: Array) -> None:
-        entry |= {"shape": stored.shape, "offset": self._data.tell()}
-        self._data.write(stored.reshape(-1).data)
-        self._data.flush()
-        self._write(entry)
+    def _store(self, entry: Entry, stored: Array) -> Entry:
+        entry |= {"shape": stored.shape, "offset": self._size}
+        self._size += self._data.write(stored.reshape(-1).data)
+        return entry
 
-    def _write(self, entry: dict[str, Any]) -> None:
-        self._index.write(json.dumps(entry) + "\n")
+    def _write(self, *entries: Entry) -> None:
+        self._data.flush()  # a line of the index must never reach the disk before its data
+        self._index.write("".join(json.dumps(entry) + "\n" for entry in entries))
 
 
 def prepare_folder(path: Path) -> None:

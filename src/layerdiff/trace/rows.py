@@ -14,4 +14,4 @@ def row_choices(record: Record, index: int, count: int, run: Run) -> list[Array]
     call = index if record.call is None and count > 1 else record.call
     if call is None:
         return [run.positions, run.last_rows, run.last_rows[-1:]]
-    return [np.flatnonzero(run.calls == call), run.last_rows[call : call + 1]] if 0 <= call <= run.calls[-1] else []
+    return [run.call_rows[call], run.call_rows[call][-1:]] if 0 <= call < len(run.call_rows) else []
