@@ -1,24 +1,14 @@
 """A model: its graph and the files that it reads."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from layerdiff.errors import InputError
 from layerdiff.graph.node import Graph
 from layerdiff.graph.run import Run
-from layerdiff.models import gpt2, llama, qwen2, qwen3
-from layerdiff.models.builder import Builder
+from layerdiff.models.architectures import build_graph
 from layerdiff.models.files import ModelFiles, open_files
 from layerdiff.weights.store import Store
-
-ARCHITECTURES: dict[str, Callable[[Builder], None]] = {
-    "gpt2": gpt2.build,
-    "llama": llama.build,
-    "mistral": llama.build,
-    "qwen2": qwen2.build,
-    "qwen3": qwen3.build,
-}
 
 
 @dataclass(frozen=True)
@@ -61,19 +51,3 @@ def load_model(model: ModelSource) -> Model:
         return model
     files = open_files(model)
     return Model(str(model), files, build_graph(files))
-
-
-def build_graph(files: ModelFiles) -> Graph:
-    config = files.config
-    architecture = str(config.get("model_type"))
-    if architecture not in ARCHITECTURES:
-        raise InputError(
-            f"{config.origin}: the architecture {architecture!r} is not supported. "
-            f"Use a model of one of these: {', '.join(ARCHITECTURES)}."
-        )
-    config.require("quantization_config", None)
-    config.get("max_position_embeddings")  # with RoPE it is advice, not maths
-    builder = Builder(config, files.store, files.is_gguf)
-    ARCHITECTURES[architecture](builder)
-    config.refuse_unread()
-    return builder.graph()

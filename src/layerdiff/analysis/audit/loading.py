@@ -3,9 +3,10 @@
 import os
 
 from layerdiff.errors import InputError
+from layerdiff.models.architectures import build_graph, find_architecture
 from layerdiff.models.builder import Builder
 from layerdiff.models.files import open_files
-from layerdiff.models.model import ARCHITECTURES, Model, build_graph
+from layerdiff.models.model import Model
 from layerdiff.weights.store import Weight
 
 
@@ -22,7 +23,7 @@ def load_converted(model: str | os.PathLike[str]) -> tuple[Model, bool]:
     try:
         return Model(str(model), files, build_graph(files)), True
     except InputError:
-        build = ARCHITECTURES.get(str(files.config.get("model_type")))
+        build = find_architecture(files)
         if build is None:
             raise
     builder = _LenientBuilder(files.config, files.store, files.is_gguf)

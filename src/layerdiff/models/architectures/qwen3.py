@@ -1,8 +1,8 @@
 """Qwen3."""
 
+from layerdiff.models.architectures.qwen2 import read_windows
 from layerdiff.models.builder import Builder
 from layerdiff.models.decoder import build_decoder
-from layerdiff.models.qwen2 import read_windows
 
 
 def build(builder: Builder) -> None:

@@ -1,0 +1,5 @@
+"""Mistral."""
+
+from layerdiff.models.architectures.llama import build
+
+__all__ = ["build"]
