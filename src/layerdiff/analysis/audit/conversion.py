@@ -9,7 +9,6 @@ from layerdiff.analysis.audit.pairing import Pair, are_related, pair_tensors
 from layerdiff.analysis.audit.settings import compare_settings
 from layerdiff.analysis.audit.tensors import Comparison
 from layerdiff.analysis.audit.tokens import compare_tokenizers
-from layerdiff.analysis.audit.vocabulary import read_vocabulary
 from layerdiff.analysis.audit.weights import WeightAudit
 from layerdiff.analysis.impact import impact_of
 from layerdiff.errors import InputError
@@ -17,6 +16,7 @@ from layerdiff.finding import Finding, Impact, Report
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
+from layerdiff.models.vocabulary import read_vocabulary
 from layerdiff.numerics.formats import FLOAT32, Array
 from layerdiff.progress import Progress
 from layerdiff.report.text import counted, figure

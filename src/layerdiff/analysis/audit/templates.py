@@ -1,10 +1,12 @@
 """Compares chat templates by the prompts that they make, since two texts can be one template."""
 
-from typing import Any, NoReturn
+from datetime import datetime
 
 from layerdiff.analysis.audit.findings import file_finding, first_difference, read_off
-from layerdiff.analysis.audit.vocabulary import Vocabulary
 from layerdiff.analysis.side_checks.result import SideResult
+from layerdiff.errors import InputError
+from layerdiff.models.chat_template import ChatTemplate, TemplateOverrun
+from layerdiff.models.vocabulary import Vocabulary
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _TURNS = [
@@ -13,10 +15,11 @@ _TURNS = [
     {"role": "user", "content": "What is 2 + 2?"},
 ]
 _CHATS = [
-    {"messages": messages, "add_generation_prompt": open_ended}
+    (messages, open_ended)
     for messages in (_TURNS[:1], _TURNS[:2], _TURNS, [_SYSTEM, *_TURNS])
     for open_ended in (True, False)
 ]
+_TODAY = datetime(2025, 1, 2)  # any day will do, if both templates see the same
 _FIX = "copy the original's chat template into the file"
 
 
@@ -51,22 +54,13 @@ def _difference(theirs: str | None, ours: str) -> str:
 
 def _render(template: str, vocabulary: Vocabulary) -> list[str | None]:
     """A prompt for each chat, or None where the template refuses it."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    # Sandboxed, because a template is code from a downloaded file.
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    names: dict[str, Any] = {"raise_exception": refuse, "strftime_now": lambda pattern: "today"}
-    names |= {f"{name}_token": vocabulary.texts.get(ids[0], "") for name, ids in vocabulary.markers.items() if ids}
-
-    def render(chat: dict[str, Any]) -> str | None:
+    renderer = ChatTemplate(template, vocabulary)
+    prompts: list[str | None] = [None] * len(_CHATS)
+    for index, (messages, open_ended) in enumerate(_CHATS):
         try:
-            return environment.from_string(template).render(names | chat)
-        except Exception:  # a template can raise anything
-            return None
-
-    return [render(chat) for chat in _CHATS]
+            prompts[index] = renderer.render(messages, open_ended, _TODAY)
+        except TemplateOverrun:
+            break
+        except InputError:
+            continue
+    return prompts

@@ -6,12 +6,12 @@ from tokenizers import Tokenizer
 
 from layerdiff.analysis.audit.findings import file_finding, first_difference, read_off
 from layerdiff.analysis.audit.templates import compare_templates
-from layerdiff.analysis.audit.vocabulary import Vocabulary, read_vocabulary
 from layerdiff.analysis.side_checks.result import SideResult
 from layerdiff.finding import Cause, Finding
 from layerdiff.models.files import ModelFiles
 from layerdiff.models.model import Model
 from layerdiff.models.tokenizer import find_tokenizer
+from layerdiff.models.vocabulary import Vocabulary, read_vocabulary
 from layerdiff.report.text import counted
 
 # None starts with a space, where SentencePiece and its Hugging Face copy differ before any conversion. All are in

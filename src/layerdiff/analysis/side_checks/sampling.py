@@ -16,6 +16,7 @@ from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array, narrowest_format
 from layerdiff.numerics.precision import Precision
 from layerdiff.numerics.rounding import Noise
+from layerdiff.numerics.sampling import softmax
 from layerdiff.trace.rows import row_choices
 from layerdiff.trace.trace import Record
 
@@ -37,7 +38,7 @@ class Sampling:
         for record, rows in self._placed("token_probs", records, vocabulary):
             observed = record.load().astype(np.float32).reshape(len(rows), -1)[:, :vocabulary]
             logits = self._logits(rows)
-            lanes = _softmax(logits)[..., : observed.shape[1]]
+            lanes = softmax(logits)[..., : observed.shape[1]]
             number_format = narrowest_format(np.ascontiguousarray(observed))
             lanes = Noise(Precision(number_format), len(lanes) - 1).stored(lanes, number_format, record.step)
             error = distance(observed, lanes[0])
@@ -112,19 +113,12 @@ class Sampling:
         return self.expected("logits", rows)
 
 
-def _softmax(logits: Array) -> Array:
-    with np.errstate(all="ignore"):
-        weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-        probabilities: Array = weights / weights.sum(axis=-1, keepdims=True, dtype=np.float64).astype(np.float32)
-    return probabilities
-
-
 def _temperature(observed: Array, logits: Array, limit: float) -> list[Cause]:
     """The temperature that gives `observed` `[rows, columns]`, fitted on the first row, if there is one."""
     top = np.argsort(observed[0])[-8:]
     with np.errstate(all="ignore"):
         slope = float(np.ptp(np.log(observed[0, top])) / np.ptp(logits[0, top]))
-        error = distance(observed, _softmax(logits * np.float32(slope)))
+        error = distance(observed, softmax(logits * np.float32(slope)))
     if not (slope > 0 and error <= limit):
         return []
     does, fix = f"token_probs has temperature {1 / slope:.3g}", "record the softmax before any temperature"
