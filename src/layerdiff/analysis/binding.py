@@ -41,7 +41,8 @@ class Binding:
 class _Piece:
     rows: Array
     columns: int
-    read: Callable[[], Array]
+    read: Callable[[Array], Array]
+    """Gives `[indices, at least the columns]`, for ascending indices into `rows`."""
 
 
 class _Misfit(Exception):
@@ -155,11 +156,18 @@ def _observe(model: Model, node: Node, records: list[Record], run: Run) -> Obser
         raise _Misfit("it was recorded more than once for the same token")
     columns = min(piece.columns for piece in pieces)
     in_order = bool((np.diff(order) > 0).all())
+    starts = np.cumsum([0, *(len(piece.rows) for piece in pieces)])
 
-    def read() -> Array:
-        parts = [piece.read()[:, :columns] for piece in pieces]
+    def read(indices: Array) -> Array:
+        places = indices if in_order else np.sort(order[indices])
+        cuts = np.searchsorted(places, starts).tolist()
+        parts = [
+            piece.read(places[first:stop] - start)[:, :columns]
+            for piece, start, first, stop in zip(pieces, starts, cuts, cuts[1:], strict=False)
+            if first < stop
+        ]
         values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return values if in_order else values[order]
+        return values if in_order else values[np.searchsorted(places, order[indices])]
 
     step = max(record.step for record in records)
     observation = Observation(node, records[0].name, records[0].type, rows, columns, read, step, records=records)
@@ -171,7 +179,7 @@ def _observe(model: Model, node: Node, records: list[Record], run: Run) -> Obser
 
 def _row_piece(node: Node, record: Record, choices: list[Array], of_one_call: bool, run: Run) -> _Piece:
     if record.shape == (len(choices[0]), node.width):
-        return _Piece(choices[0], node.width, record.load)
+        return _Piece(choices[0], node.width, lambda indices: record.take(1, record.shape[0], indices)[0])
     counts = [len(rows) for rows in choices]
     if node.role.endswith("_cache") and of_one_call and record.positions is None:
         # The whole cache, or its window: the call's own rows are the last ones.
@@ -182,10 +190,9 @@ def _row_piece(node: Node, record: Record, choices: list[Array], of_one_call: bo
     head_size = node.width // node.heads if node.heads else 0
 
     def piece(rows: Array, count: int, heads_first: bool = False) -> _Piece:
-        def read() -> Array:
-            values = record.load()
-            values = values.reshape(node.heads, count, -1).swapaxes(0, 1) if heads_first else values
-            return values.reshape(count, -1)[count - len(rows) :]
+        def read(indices: Array) -> Array:
+            values = record.take(node.heads if heads_first else 1, count, indices + count - len(rows))
+            return values.swapaxes(0, 1).reshape(len(indices), -1)
 
         return _Piece(rows, min(size // count, node.width), read)
 
@@ -221,10 +228,10 @@ def _attention_piece(node: Node, record: Record, choices: list[Array], of_one_ca
     if first and not of_one_call:
         raise _Misfit(f"it has {keys} keys for {len(run)} tokens")
 
-    def read() -> Array:
-        values = record.load().reshape(node.heads, len(rows), keys)[..., : len(run)]
-        whole = np.full((len(rows), node.heads, len(run)), -np.inf if node.role == "scores" else 0, np.float32)
+    def read(indices: Array) -> Array:
+        values = record.take(node.heads, len(rows), indices)[..., : len(run)]
+        whole = np.full((len(indices), node.heads, len(run)), -np.inf if node.role == "scores" else 0, np.float32)
         whole[..., first : first + values.shape[-1]] = values.swapaxes(0, 1)
-        return whole.reshape(len(rows), -1)
+        return whole.reshape(len(indices), -1)
 
     return _Piece(rows, node.heads * len(run), read)

@@ -6,6 +6,7 @@ further chance can carry it.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -74,10 +75,10 @@ def row_scale(expected: Array) -> Array:
     return scale
 
 
-def sample_variance(lanes: Array, scale: Array, lanes_in_all: int) -> Array:
-    """These lanes' share `[rows, columns]` of the mean square distance from lane 0, over `scale` squared."""
+def sample_variance(lanes: Array, scale: Array, samples: int) -> Array:
+    """The mean square distance `[rows, columns]` of the `samples` lanes from lane 0, over `scale` squared."""
     distance = lanes[1:] - lanes[0]
-    distance *= 1 / (scale * np.float32(np.sqrt(lanes_in_all)))
+    distance *= 1 / (scale * np.float32(np.sqrt(samples)))
     variance: Array = np.einsum("sij,sij->ij", distance, distance)
     return variance
 
@@ -124,13 +125,35 @@ def whitened(observed: Array, expected: Array, spread: Array) -> Array:
     return ratios
 
 
-def compare(observed: Array, yardstick: Yardstick, judged: Array | None = None) -> Comparison:
-    """Judge `observed` `[rows, columns]`, or its `judged` values."""
-    expected = yardstick.expected
+@dataclass(frozen=True)
+class Tally:
+    """Sums over some rows of a tensor. Squares are of errors in units of noise."""
+
+    row_squares: Array
+    row_counts: Array
+    row_errors: Array
+    """Relative L2."""
+    row_noise: Array
+    bad_rows: Array
+    channel_squares: Array
+    channel_counts: Array
+    bad_squares: Array
+    """For each channel, over the bad rows."""
+    bad_peaks: Array
+    peak: float
+    l2: float
+    linf: float
+    minimum: float
+    maximum: float
+    total: float
+
+
+def tally(observed: Array, yardstick: Yardstick, judged: Array | None = None) -> Tally:
+    """Weigh `observed` `[rows, columns]`, or its `judged` values."""
     rows, columns = observed.shape
-    squares = whitened(observed, expected, yardstick.spread)
+    squares = whitened(observed, yardstick.expected, yardstick.spread)
     squares *= squares
-    difference = observed - expected
+    difference = observed - yardstick.expected
     values = observed
     row_counts, channel_counts = np.full(rows, columns), np.full(columns, rows)
     if judged is not None:
@@ -138,44 +161,81 @@ def compare(observed: Array, yardstick: Yardstick, judged: Array | None = None) 
         difference[~judged] = 0
         values = observed[judged]
         row_counts, channel_counts = judged.sum(axis=1), judged.sum(axis=0)
-    row_sums = squares @ np.ones(columns, np.float32)
-    row_ratios = np.sqrt(row_sums / np.maximum(row_counts, 1))
-    channel_ratios = np.sqrt(np.ones(rows, np.float32) @ squares / np.maximum(channel_counts, 1))
-
-    ratio = float(np.sqrt(row_sums.sum() / max(row_counts.sum(), 1)))
-    # With one row, a channel is a single value.
-    channel_limit = LINE_LIMIT + (VALUE_LIMIT - LINE_LIMIT) / channel_counts.clip(1)
-    excess = max(
-        ratio / whole_limit(rows),
-        float(row_ratios.max()) / LINE_LIMIT,
-        float((channel_ratios / channel_limit).max()),
-        float(np.sqrt(squares.max())) / VALUE_LIMIT,
-    )
-    bad_rows, bad_channels = np.zeros(rows, bool), np.zeros(columns, bool)
-    if excess > 1:
-        bad_rows = (row_ratios > whole_limit(10**9)) | (squares.max(axis=1) > LINE_LIMIT**2)
-        bad_channels = np.sqrt(squares[bad_rows].mean(axis=0)) > whole_limit(int(bad_rows.sum()))
-        if not bad_channels.any():
-            bad_channels = squares.max(axis=0) > LINE_LIMIT**2
-
+    row_squares, row_peaks = squares @ np.ones(columns, np.float32), squares.max(axis=1)
+    bad_rows = (row_squares > whole_limit(10**9) ** 2 * np.maximum(row_counts, 1)) | (row_peaks > LINE_LIMIT**2)
+    bad = squares[bad_rows]
     linf = float(np.maximum(difference.max(), -difference.min()))
     difference *= 1 / yardstick.norms[:, None]
     row_errors = np.sqrt(np.vecdot(difference, difference)).astype(np.float64)
+    return Tally(
+        row_squares=row_squares,
+        row_counts=row_counts,
+        row_errors=row_errors,
+        row_noise=yardstick.row_noise,
+        bad_rows=bad_rows,
+        channel_squares=np.ones(rows, np.float32) @ squares,
+        channel_counts=channel_counts,
+        bad_squares=bad.sum(axis=0),
+        bad_peaks=bad.max(axis=0, initial=0),
+        peak=float(row_peaks.max()),
+        l2=float(np.linalg.norm(row_errors * yardstick.norms)),
+        linf=linf,
+        minimum=float(values.min(initial=np.inf)),
+        maximum=float(values.max(initial=-np.inf)),
+        total=float(values.sum()),
+    )
+
+
+def add_tallies(first: Tally, second: Tally) -> Tally:
+    """The tally of the rows of both."""
+
+    def both(name: str) -> tuple[Any, Any]:
+        return getattr(first, name), getattr(second, name)
+
+    by_row = ("row_squares", "row_counts", "row_errors", "row_noise", "bad_rows")
+    return Tally(
+        **{name: np.concatenate(both(name)) for name in by_row},
+        **{name: np.add(*both(name)) for name in ("channel_squares", "channel_counts", "bad_squares", "total")},
+        **{name: np.maximum(*both(name)) for name in ("bad_peaks", "peak", "linf", "maximum")},
+        minimum=np.minimum(*both("minimum")),
+        l2=np.hypot(*both("l2")),
+    )
+
+
+def compare(sums: Tally) -> Comparison:
+    """Judge a whole tensor."""
+    count = int(sums.row_counts.sum())
+    row_ratios = np.sqrt(sums.row_squares / np.maximum(sums.row_counts, 1))
+    channel_ratios = np.sqrt(sums.channel_squares / np.maximum(sums.channel_counts, 1))
+    ratio = float(np.sqrt(sums.row_squares.sum() / max(count, 1)))
+    # With one row, a channel is a single value.
+    channel_limit = LINE_LIMIT + (VALUE_LIMIT - LINE_LIMIT) / sums.channel_counts.clip(1)
+    excess = max(
+        ratio / whole_limit(len(row_ratios)),
+        float(row_ratios.max()) / LINE_LIMIT,
+        float((channel_ratios / channel_limit).max()),
+        float(np.sqrt(sums.peak)) / VALUE_LIMIT,
+    )
+    bad_rows, bad_channels = sums.bad_rows & (excess > 1), np.zeros(len(channel_ratios), bool)
+    if excess > 1:
+        bad_channels = np.sqrt(sums.bad_squares / bad_rows.sum()) > whole_limit(int(bad_rows.sum()))
+        if not bad_channels.any():
+            bad_channels = sums.bad_peaks > LINE_LIMIT**2
     return Comparison(
-        error=_root_mean_square(row_errors),
-        noise=_root_mean_square(yardstick.row_noise),
+        error=_root_mean_square(sums.row_errors),
+        noise=_root_mean_square(sums.row_noise),
         ratio=ratio,
         excess=excess,
         row_ratios=row_ratios,
         channel_ratios=channel_ratios,
         bad_rows=bad_rows,
         bad_channels=bad_channels,
-        judged=bool(values.size),
-        l2=float(np.linalg.norm(row_errors * yardstick.norms)),
-        linf=linf,
-        minimum=float(values.min()) if values.size else np.nan,
-        maximum=float(values.max()) if values.size else np.nan,
-        mean=float(values.sum()) / values.size if values.size else np.nan,
+        judged=bool(count),
+        l2=float(sums.l2),
+        linf=float(sums.linf),
+        minimum=float(sums.minimum) if count else np.nan,
+        maximum=float(sums.maximum) if count else np.nan,
+        mean=float(sums.total) / count if count else np.nan,
     )
 
 

@@ -12,6 +12,7 @@ from layerdiff.numerics.rounding import Rounding
 from layerdiff.trace.trace import Record
 
 _MASKED_BELOW = -5000.0  # the mildest mask value in use is -10,000
+_LARGEST_PART = 1 << 20  # values
 _DECLARED = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 
 
@@ -24,31 +25,51 @@ class Observation:
     rows: Array
     columns: int
     """Fewer than the node's width where rows are cut. For scores and probabilities, heads times tokens."""
-    read: Callable[[], Array]
+    read: Callable[[Array], Array]
+    """Gives `[indices, columns]` as float32, for ascending indices into `rows`."""
     step: float = 0.0
     window: int | None = None
     """For scores, the sliding window of their softmax."""
     records: Sequence[Record] = ()
     """What it was read from, in order of recording."""
-    _recent: Array | None = None
+    _held: tuple[Array, Array] | None = None
 
     def load(self) -> Array:
-        """`[rows, columns]`, as float32."""
-        recent = self._recent
-        return self.read() if recent is None else recent
-
-    def hold(self, values: Array | None) -> None:
-        """Keep values that are about to be read again, or with None let them go."""
-        self._recent = values
+        """`[rows, columns]`"""
+        return self.select(self.rows)
 
     def select(self, rows: Array) -> Array:
-        values = self.load()
-        return values if len(rows) == len(self.rows) else values[np.searchsorted(self.rows, rows)]
+        held = self._held  # another thread may release it
+        if held is not None and held[0][0] <= rows[0] and rows[-1] <= held[0][-1]:
+            return held[1] if len(rows) == len(held[0]) else held[1][np.searchsorted(held[0], rows)]
+        return self.read(np.searchsorted(self.rows, rows))
+
+    def hold(self, rows: Array) -> Array:
+        """Select a run of rows, and keep them until `release`."""
+        # What can only be read whole is not read again for each part.
+        kept = self.rows if len(self.records) == 1 and not self.records[0].in_file else rows
+        self._held = kept, self.select(kept)
+        return self.select(rows)
+
+    def release(self) -> None:
+        self._held = None
+
+    def parts(self) -> list[Array]:
+        """The rows, in runs that are small enough to load."""
+        return np.array_split(self.rows, min(len(self.rows) * self.columns // _LARGEST_PART + 1, len(self.rows)))
+
+    @cached_property
+    def finite(self) -> bool:
+        """Whether all the values that mean anything are."""
+        return all(
+            np.isfinite(self.select(rows)).all(where=True if (judged := self.judged(rows)) is None else judged)
+            for rows in self.parts()
+        )
 
     @cached_property
     def format(self) -> Format:
         """The narrowest format that the declared type or the values themselves show."""
-        values = self.load()
+        values = self.select(self.parts()[-1])
         sample = values.reshape(-1)[:: max(values.size // 512, 1) | 1]
         sample = sample[np.isfinite(sample) & (sample != 0)]
         if self.node.role == "scores":
@@ -62,7 +83,7 @@ class Observation:
     @cached_property
     def complete(self) -> bool:
         if self.node.role == "scores":
-            return not (self._masked(self.load()) & self._causal(self.rows)).any()
+            return not any((self._masked(self.select(rows)) & self._causal(rows)).any() for rows in self.parts())
         return self.columns >= self.node.width
 
     def judged(self, rows: Array) -> Array | None:

@@ -6,7 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
-from layerdiff.analysis.judge import Comparison, Yardstick, compare, make_yardstick, row_scale, sample_variance
+from layerdiff.analysis.judge import (
+    Comparison,
+    Tally,
+    Yardstick,
+    add_tallies,
+    compare,
+    make_yardstick,
+    row_scale,
+    sample_variance,
+    tally,
+)
 from layerdiff.analysis.observation import Observation
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.node import Graph
@@ -20,7 +30,6 @@ from layerdiff.weights.store import Store
 QUICK_SAMPLES = 2
 CAREFUL_SAMPLES = 12
 _CLEAR_EXCESS = 20.0  # two draws cannot understate the noise of a row by this much
-_LANE_BUDGET = 1 << 27  # values of one node, over all lanes
 
 
 @dataclass(frozen=True)
@@ -86,56 +95,40 @@ class Replay:
             results[name] = comparison
             done(name)
         doubtful = {name for name, each in results.items() if 1 < each.excess < _CLEAR_EXCESS}
-        return results | dict(self._compare(doubtful, CAREFUL_SAMPLES))
+        results |= self._compare(doubtful, CAREFUL_SAMPLES)
+        return {name: results[name] for name in sorted(results, key=self.graph.order.__getitem__)}
 
     def yardsticks(
         self, wanted: Mapping[str, Array], samples: int, columns: int | None = None
     ) -> Iterator[tuple[str, Yardstick]]:
         """The exact value and the noise of some captured rows of nodes."""
-        if not wanted:
-            return
-        widest = max(len(rows) * (columns or self.observed[name].columns) for name, rows in wanted.items())
-        at_once = int(np.clip(_LANE_BUDGET // widest, min(QUICK_SAMPLES, samples), samples))
-        passes = -(-samples // at_once)
-        sums: dict[str, Array] = {}
-        for index in range(passes):
-            noise = Noise(self.precision, at_once, seed=samples * 100 + index)
-            for name, lanes in self.evaluator.values(wanted, noise, columns):
-                observation = self.observed[name]
-                judged = observation.judged(wanted[name])
-                with np.errstate(all="ignore"):
-                    lanes = lanes[..., : observation.columns]
-                    scale = row_scale(lanes[0])
-                    variance = sample_variance(lanes, scale, lanes_in_all=at_once * passes)
-                    sums[name] = variance + sums[name] if index else variance
-                    storage = noise.storage_error(observation.format, observation.step)
-                    last = index == passes - 1
-                    yardstick = make_yardstick(lanes[0], sums.pop(name), scale, storage, judged) if last else None
-                if yardstick:
-                    yield name, yardstick
+        noise = Noise(self.precision, samples, seed=samples * 100)
+        for name, lanes in self.evaluator.values(wanted, noise, columns):
+            yield name, _yardstick(self.observed[name], wanted[name], lanes, noise)
 
     def _compare(self, names: Collection[str], samples: int) -> Iterator[tuple[str, Comparison]]:
-        wanted = {name: self.observed[name].rows for name in sorted(names, key=self.graph.order.__getitem__)}
-        yardsticks = self.yardsticks(wanted, samples)
-        previous: Observation | None = None
-        for name in wanted:
-            # Read once: for its format, for the comparison, and as a pin for the next node.
-            observation = self.observed[name]
-            observation.hold(values := observation.load())
-            _, yardstick = next(yardsticks)
-            if previous:
-                previous.hold(None)
-            previous = observation
+        noise = Noise(self.precision, samples, seed=samples * 100)
+        tallies: dict[str, Tally] = {}
+        finished: Observation | None = None
+        for name, rows, lanes in self.evaluator.parts({name: self.observed[name].rows for name in names}, noise):
+            if finished:
+                finished.release()
+            observation, finished = self.observed[name], None
+            values = observation.hold(rows)  # read once: for its format, to compare, and as a pin for the next node
+            yardstick = _yardstick(observation, rows, lanes, noise)
             with np.errstate(all="ignore"):
-                comparison = compare(values, yardstick, self._judged(name, values, yardstick.expected))
+                part = tally(values, yardstick, self._judged(name, rows, values, yardstick.expected))
+                tallies[name] = add_tallies(tallies[name], part) if name in tallies else part
+                if rows[-1] < observation.rows[-1]:
+                    continue
+                finished, comparison = observation, compare(tallies.pop(name))
             yield name, comparison
-        if previous:
-            previous.hold(None)
+        if finished:
+            finished.release()
 
-    def _judged(self, name: str, values: Array, expected: Array) -> Array | None:
+    def _judged(self, name: str, rows: Array, values: Array, expected: Array) -> Array | None:
         """Leave out what NaN or infinity in the operation's inputs makes meaningless."""
-        observation = self.observed[name]
-        judged = observation.judged(observation.rows)
+        judged = self.observed[name].judged(rows)
         if np.isfinite(values.sum() + expected.sum()) or self._clean_inputs(name):
             return judged
         usable = np.isfinite(expected) & np.isfinite(values)
@@ -144,9 +137,13 @@ class Replay:
 
     def _clean_inputs(self, name: str) -> bool:
         sources = {source for member in self.region(name) for source in self.graph[member].inputs}
-        for source in sources & self.observed.keys():
-            observation = self.observed[source]
-            values, judged = observation.load(), observation.judged(observation.rows)
-            if not np.isfinite(values if judged is None else values[judged]).all():
-                return False
-        return True
+        return all(self.observed[source].finite for source in sources & self.observed.keys())
+
+
+def _yardstick(observation: Observation, rows: Array, lanes: Array, noise: Noise) -> Yardstick:
+    with np.errstate(all="ignore"):
+        lanes = lanes[..., : observation.columns]
+        scale = row_scale(lanes[0])
+        storage = noise.storage_error(observation.format, observation.step)
+        variance = sample_variance(lanes, scale, noise.samples)
+        return make_yardstick(lanes[0], variance, scale, storage, observation.judged(rows))

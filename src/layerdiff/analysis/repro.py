@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from layerdiff.analysis.check import Examination
-from layerdiff.analysis.judge import Yardstick, compare
+from layerdiff.analysis.judge import Yardstick, compare, tally
 from layerdiff.analysis.observation import Observation
 from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
 from layerdiff.errors import InputError
@@ -211,7 +211,7 @@ def _fewest_rows(target: Observation, yardstick: Yardstick, early: bool) -> Arra
     def excess(chosen: Array) -> float:
         part = Yardstick(*(getattr(yardstick, each.name)[chosen] for each in fields(yardstick)))
         with np.errstate(all="ignore"):
-            return compare(values[chosen], part, None if judged is None else judged[chosen]).excess
+            return compare(tally(values[chosen], part, None if judged is None else judged[chosen])).excess
 
     alone = np.array([excess(np.array([index])) for index in range(len(values))])
     if early and alone.max() > 1:

@@ -14,6 +14,9 @@ from layerdiff.numerics.formats import Array
 from layerdiff.numerics.rounding import EXACT, Rounding
 from layerdiff.weights.store import Store
 
+Part = tuple[str, Array, Array]
+"""A node's name, some of its rows, and their values."""
+
 
 @dataclass(frozen=True)
 class _Value:
@@ -36,7 +39,11 @@ class Evaluator:
         self, wanted: Mapping[str, Array], rounding: Rounding = EXACT, columns: int | None = None
     ) -> Iterator[tuple[str, Array]]:
         """Yield `[lanes, rows, width]` for the `wanted` rows of nodes, in order, before their own rounding."""
-        return self._sweep(wanted, rounding, (), columns)
+        return self._joined(wanted, self._sweep(wanted, rounding, (), columns))
+
+    def parts(self, wanted: Mapping[str, Array], rounding: Rounding = EXACT) -> Iterator[Part]:
+        """As `values`, but a large result comes a few rows at a time, and is never in memory whole."""
+        return self._sweep(wanted, rounding, (), None)
 
     def as_read(self, wanted: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
         """Yield `[rows, width]` as later nodes read it: pinned where there is a pin, computed elsewhere."""
@@ -49,12 +56,20 @@ class Evaluator:
         self, wanted: Mapping[str, Array], variants: Sequence[Changes], columns: int | None = None
     ) -> Iterator[tuple[str, Array]]:
         """Yield `[variants, rows, width]`. Variants share each weight's reading, and all work before they differ."""
-        for name, values in self._sweep(wanted, EXACT, variants, columns):
+        for name, values in self._joined(wanted, self._sweep(wanted, EXACT, variants, columns)):
             yield name, np.broadcast_to(values, (len(variants), *values.shape[1:]))
+
+    def _joined(self, wanted: Mapping[str, Array], parts: Iterator[Part]) -> Iterator[tuple[str, Array]]:
+        waiting = sorted(wanted, key=self.graph.order.__getitem__, reverse=True)
+        pieces: dict[str, list[Array]] = {}
+        for name, _, values in parts:
+            pieces.setdefault(name, []).append(values)
+            while waiting and sum(each.shape[1] for each in pieces.get(waiting[-1], ())) == len(wanted[waiting[-1]]):
+                yield waiting[-1], _join_rows(pieces.pop(waiting.pop()))
 
     def _sweep(
         self, wanted: Mapping[str, Array], rounding: Rounding, variants: Sequence[Changes], columns: int | None
-    ) -> Iterator[tuple[str, Array]]:
+    ) -> Iterator[Part]:
         if not wanted:
             return
         plan = make_plan(self.graph, self.run, wanted, self.pins, variants)
@@ -62,21 +77,55 @@ class Evaluator:
         for index, changes in enumerate(variants):
             for name, node in changes.items():
                 changed.setdefault(name, {})[index] = node
-        live: dict[str, _Value] = {}
-        for step in plan.steps:
-            name, value = step.node.name, None
-            limit = None if len(step.needed) or not step.node.width else columns
-            if len(step.computed):
-                context = Context(self.store, self.run, rounding, step.computed, plan.keys, limit)
-                value = _compute(step.node, changed.get(name, {}), len(variants), context, live)
+
+        def take(
+            steps: Sequence[Step], asked: Mapping[str, Array], live: dict[str, _Value], keys: int
+        ) -> Iterator[Part]:
+            for step in steps:
+                name, value = step.node.name, None
+                limit = None if len(step.needed) or not step.node.width else columns
+                if len(step.computed):
+                    context = Context(self.store, self.run, rounding, step.computed, keys, limit)
+                    value = _compute(step.node, changed.get(name, {}), len(variants), context, live)
                 for source in step.expiring:
-                    del live[source]
-                if name in wanted:
-                    data = _take_rows(value.data, value.rows, wanted[name])[..., : columns if step.node.width else None]
-                    yield name, data if value.lanes is None else data[value.lanes]
-            if len(step.needed):
-                with np.errstate(all="ignore"):
-                    live[name] = _hand_on(step, value, self.pins.get(name), plan.keys, rounding)
+                    live.pop(source, None)
+                if value and len(rows := asked.get(name, step.computed[:0])):
+                    data = _take_rows(value.data, value.rows, rows)[..., : columns if step.node.width else None]
+                    yield name, rows, data if value.lanes is None else data[value.lanes]
+                if len(step.needed):
+                    with np.errstate(all="ignore"):
+                        live[name] = _hand_on(step, value, self.pins.get(name), keys, rounding)
+
+        live: dict[str, _Value] = {}
+        for steps, size in plan.stages(max(len(variants), rounding.samples + 1), columns):
+            if size is None:
+                yield from take(steps, wanted, live, plan.keys)
+                continue
+            expiring = {source for step in steps for source in step.expiring}
+            lasting = [step.node for step in steps if len(step.needed) and step.node.name not in expiring]
+            causal = plan.causal and all(node.width for node in lasting)
+            results = []
+            for start in range(0, plan.keys, size):
+                stop, names = start + size, wanted.keys() & {step.node.name for step in steps}
+                asked = {name: wanted[name][(wanted[name] >= start) & (wanted[name] < stop)] for name in names}
+                results.append(dict(live))
+                keys = min(stop, plan.keys) if causal else plan.keys
+                yield from take([step.within(start, stop) for step in steps], asked, results[-1], keys)
+            live = {name: value for name, value in live.items() if name not in expiring}
+            live |= {node.name: _join([each[node.name] for each in results if node.name in each]) for node in lasting}
+
+
+def _join_rows(parts: Sequence[Array]) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    lanes = max(map(len, parts))
+    return np.concatenate([np.broadcast_to(part, (lanes, *part.shape[1:])) for part in parts], axis=1)
+
+
+def _join(parts: Sequence[_Value]) -> _Value:
+    data = _join_rows([part.data if part.lanes is None else part.data[part.lanes] for part in parts])
+    shared = all(part.lanes is None for part in parts)
+    return _Value(np.concatenate([part.rows for part in parts]), data, None if shared else np.arange(len(data)))
 
 
 def _take_rows(data: Array, held: Array, rows: Array) -> Array:

@@ -1,7 +1,7 @@
 """Works out which rows of which nodes must be computed, walking back until pinned values are reached."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,9 @@ from layerdiff.graph.node import Graph, Node
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
 from layerdiff.numerics.rounding import Rounding
+
+_LARGEST_VALUE = 1 << 23  # over all lanes
+_FEWEST_ROWS = 64  # weights are read again for each part
 
 Changes = Mapping[str, Node]
 """Nodes that take the place of those with the same name."""
@@ -38,12 +41,52 @@ class Step:
     """The rows that later steps read."""
     expiring: tuple[str, ...]
     """The values that no later step reads."""
+    spanned: tuple[str, ...] = ()
+    """The values of which it reads earlier rows too."""
+
+    def within(self, start: int, stop: int) -> "Step":
+        computed, needed = (rows[(rows >= start) & (rows < stop)] for rows in (self.computed, self.needed))
+        return replace(self, computed=computed, needed=needed)
 
 
 @dataclass(frozen=True)
 class Plan:
     steps: list[Step]
     keys: int
+    causal: bool
+    """Whether a row needs no keys after its own."""
+    stream: int
+    """The width of the first node."""
+
+    def stages(self, lanes: int, columns: int | None) -> Iterator[tuple[list[Step], int | None]]:
+        """Runs of steps, each with the number of rows to take at a time if its values are too large to hold whole."""
+        if self.keys <= _FEWEST_ROWS:
+            yield self.steps, None
+            return
+        stage: list[Step] = []
+        large: set[str] = set()  # the stage's large values that are still in use
+        widest = 0
+        for step in self.steps:
+            if stage and (not large or any(each.node.name in step.spanned for each in stage)):
+                yield stage, _rows_at_a_time(lanes, widest)
+                stage, large, widest = [], set(), 0
+            stage.append(step)
+            node = step.node
+            width = node.width or node.heads * self.keys
+            if node.width and columns and not len(step.needed):
+                width = min(width, columns)
+            rows = max(len(step.computed), len(step.needed))
+            # The residual stream is held whole in any case, and would never let a stage end.
+            if (width > 2 * self.stream or not node.width) and rows > (_rows_at_a_time(lanes, width) or rows):
+                widest = max(widest, width)
+                if len(step.needed):
+                    large.add(node.name)
+            large.difference_update(step.expiring)
+        yield stage, _rows_at_a_time(lanes, widest)
+
+
+def _rows_at_a_time(lanes: int, width: int) -> int | None:
+    return max(_LARGEST_VALUE // (lanes * width), _FEWEST_ROWS) if width else None
 
 
 def make_plan(
@@ -55,11 +98,9 @@ def make_plan(
     for node in changed:
         versions.setdefault(node.name, {})[node.inputs, node.operation.spanning] = None
     last = max(int(rows[-1]) for rows in wanted.values())
-    keys = last + 1
-    if any(node.operation.looks_ahead for node in (*graph, *changed)):
-        keys = int(run.call_stop[last])
-    if any(not graph[name].width for name in (*wanted, *pins)):
-        keys = len(run)
+    looks_ahead = any(node.operation.looks_ahead for node in (*graph, *changed))
+    whole_rows = any(not graph[name].width for name in (*wanted, *pins))
+    keys = len(run) if whole_rows else int(run.call_stop[last]) if looks_ahead else last + 1
 
     needs: dict[str, Array] = {}
     steps = []
@@ -73,13 +114,15 @@ def make_plan(
             computed[pin.rows] = False
         if node.name in wanted:
             computed[wanted[node.name]] = True
-        expiring = []
+        expiring, spanned = [], []
         if computed.any():
             for inputs, spanning in [(node.inputs, node.operation.spanning), *versions.get(node.name, ())]:
                 for index, source in enumerate(inputs):
                     if source not in needs:
                         needs[source] = np.zeros(len(run), bool)
                         expiring.append(source)
+                    if index in spanning:
+                        spanned.append(source)
                     needs[source] |= run.positions < keys if index in spanning else computed
-        steps.append(Step(node, np.flatnonzero(computed), np.flatnonzero(needed), tuple(expiring)))
-    return Plan(steps[::-1], keys)
+        steps.append(Step(node, np.flatnonzero(computed), np.flatnonzero(needed), tuple(expiring), tuple(spanned)))
+    return Plan(steps[::-1], keys, not looks_ahead and not whole_rows, next(iter(graph)).width)

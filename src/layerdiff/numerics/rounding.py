@@ -22,6 +22,9 @@ _WEIGHT_FORMATS = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 class Rounding:
     """No rounding beyond that of float32 arithmetic."""
 
+    samples = 0
+    """The number of lanes after the exact one."""
+
     def at(self, point: Point, values: Array) -> Array:
         """`values` after the rounding at `point`."""
         return values

@@ -5,8 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from layerdiff.numerics.formats import Array
 from layerdiff.trace.file_values import FileValues
+
+_WORTH_SEEKING = 1 << 18  # values
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,23 @@ class Record:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def in_file(self) -> bool:
+        """Whether any part of it can be read alone."""
+        return isinstance(self.load, FileValues)
+
+    def take(self, blocks: int, count: int, indices: Array) -> Array:
+        """Ascending `indices` of the middle axis of the values, seen as `[blocks, count, rest]`."""
+        if len(indices) == count:
+            return self.load().reshape(blocks, count, -1)
+        if not self.in_file or self.size < _WORTH_SEEKING:
+            return self.load().reshape(blocks, count, -1)[:, indices]
+        read, rest = self.ranges(), self.size // (blocks * count)
+        runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+        starts = [(block * count + int(run[0]), len(run)) for block in range(blocks) for run in runs]
+        values = np.concatenate([read(start * rest, (start + length) * rest) for start, length in starts])
+        return values.reshape(blocks, len(indices), rest)
 
     def ranges(self) -> Callable[[int, int], Array]:
         """A reader of ranges of the flat values. Where the file allows, it reads no more than it is asked for."""

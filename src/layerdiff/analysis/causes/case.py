@@ -9,7 +9,7 @@ import numpy as np
 from layerdiff.analysis.causes.candidates import list_suspects
 from layerdiff.analysis.causes.suspect import State, Suspect
 from layerdiff.analysis.causes.trial import Deadline, Trial, column_limit, row_squares
-from layerdiff.analysis.judge import Comparison, compare, whole_limit
+from layerdiff.analysis.judge import Comparison, compare, tally, whole_limit
 from layerdiff.analysis.replay import Replay
 from layerdiff.faults.definition import Evidence, Site
 from layerdiff.graph.attention import Cache
@@ -161,7 +161,7 @@ class Case:
         replay = self.replay.edited(trial.changes(state))
         ((_, yardstick),) = replay.yardsticks({self.target: trial.rows}, _CONFIRMING_SAMPLES, self.columns)
         with np.errstate(all="ignore"):
-            return compare(trial.observed, yardstick, trial.judged)
+            return compare(tally(trial.observed, yardstick, trial.judged))
 
     def reproduces(self, state: State) -> bool:
         """Whether these faults bring the error down to noise, and break nothing that agreed."""

@@ -29,7 +29,7 @@ def one_layer_case(case: Case, others: State, state: State) -> Case | None:
     faulty = Evaluator(replay.graph.edited(changes), replay.store, replay.run)
     observed = {}
     for name, values in faulty.values(dict.fromkeys(names, rows), columns=case.columns if "logits" in names else None):
-        observed[name] = Observation(case.model[name], name, "float32", rows, values.shape[-1], values[0].copy)
+        observed[name] = Observation(case.model[name], name, "float32", rows, values.shape[-1], values[0].__getitem__)
         observed[name].format = FLOAT32
     replay = replace(replay, observed=observed, precision=Precision())
     target = names[-1]

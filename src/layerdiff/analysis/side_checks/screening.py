@@ -16,7 +16,6 @@ from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.node import Graph
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
-from layerdiff.trace.file_values import FileValues
 
 _ROWS = 8
 _SPARSE = 40
@@ -53,13 +52,15 @@ def _ends(observation: Observation) -> tuple[Array, Array]:
     if _in_file(observation):
         first, last = observation.records[0], observation.records[-1]
         return first.ranges()(0, SAMPLE), last.ranges()(max(last.size - SAMPLE, 0), last.size)
-    flat = observation.load().reshape(-1)
+    rows = observation.rows
+    ends = np.union1d(rows[:SAMPLE], rows[-SAMPLE:])
+    flat = observation.select(ends).reshape(-1)
     return flat[:SAMPLE].copy(), flat[-SAMPLE:].copy()
 
 
 def _in_file(observation: Observation) -> bool:
     records = observation.records
-    return bool(records) and records[-1].size >= SAMPLE and isinstance(records[-1].load, FileValues)
+    return bool(records) and records[-1].size >= SAMPLE and records[-1].in_file
 
 
 def _tails(ends: Mapping[str, tuple[Array, Array]]) -> dict[str, Array]:
