@@ -1,13 +1,16 @@
 """Browsing the catalogue, and adding to it from a file."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
 import layerdiff
 from engines.plain_engine import Engine, varied_calls
+from layerdiff.analysis.allowing import read_allowed
 
 OWN_FAULT = """
 from dataclasses import dataclass, replace
@@ -37,6 +40,14 @@ def test_every_fault_is_listed_and_explained(cli):
     for name in (fault.id, fault.kind):
         done = cli("faults", name)
         assert (done.status, fault.fix in done.out, fault.needs in done.out) == (0, True, True)
+
+
+def test_every_id_in_the_source_is_listed_and_can_be_allowed(cli):
+    listed = {line.split()[0] for line in cli("faults").out.splitlines()[:-1] if line}
+    kinds = "|".join({each.partition(".")[0] for each in listed})
+    source = "".join(path.read_text(encoding="utf-8") for path in Path(layerdiff.__file__).parent.rglob("*.py"))
+    assert set(re.findall(rf'"((?:{kinds})\.(?!weight"|bias"|json"|py")[a-z_]+)"', source)) <= listed
+    assert set(read_allowed(listed)) == listed
 
 
 def test_a_misspelt_id_gets_a_suggestion(cli):

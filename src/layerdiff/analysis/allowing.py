@@ -6,16 +6,17 @@ from difflib import get_close_matches
 
 from layerdiff.errors import InputError
 from layerdiff.faults.definition import KINDS
+from layerdiff.faults.described import DESCRIBED
 from layerdiff.finding import Cause, Finding, Report, Verdict
 
-_OUTSIDE_THE_GRAPH = ("tokens", "sampling", "capture")
+_KINDS = {*KINDS, *(each.kind for each in DESCRIBED.values())}
 
 
 def read_allowed(ids: str | Iterable[str]) -> list[str]:
     allowed = [ids] if isinstance(ids, str) else list(ids)
     for each in allowed:
         kind, _, name = each.partition(".")
-        if not name or kind not in (*KINDS, *_OUTSIDE_THE_GRAPH):
+        if not name or kind not in _KINDS:
             raise InputError(
                 f"--allow takes a fault's id, and {each!r} is none. Give the id that the report prints in square "
                 "brackets, such as norm.epsilon; `layerdiff faults` lists them."

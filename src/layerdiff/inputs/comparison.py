@@ -1,54 +1,19 @@
 """Explains why the ids that an engine ran are not the ids that it should have run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import product, takewhile
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from layerdiff.errors import InputError
-from layerdiff.finding import Cause, Extent, Finding, Status
+from layerdiff.faults.described import DESCRIBED
+from layerdiff.finding import Extent, Finding, Status
 from layerdiff.models.model import Model
 from layerdiff.models.tokenizer import find_tokenizer
 
 _SHOWN = 6
-
-
-@dataclass(frozen=True)
-class TokenFault:
-    id: str
-    explanation: str
-    fix: str
-    kind: str = "tokens"
-    needs: str = "the ids that the model's tokenizer gives"
-
-
-BOS_MISSING = TokenFault("tokens.bos_missing", "The ids lack the leading BOS token", "put BOS before the first token")
-BOS_DOUBLED = TokenFault(
-    "tokens.bos_doubled",
-    "The ids start with BOS more than once",
-    "add no BOS to text that already starts with it, as the output of a chat template does",
-)
-BOS_UNWANTED = TokenFault(
-    "tokens.bos_unwanted", "The ids start with a BOS token that this model does not want", "add no BOS for this model"
-)
-SPECIAL_SPLIT = TokenFault(
-    "tokens.special_split",
-    "Special tokens are split into pieces, like ordinary text",
-    "match special tokens whole, before the pre-tokeniser and the merges",
-)
-BOUNDARIES = TokenFault(
-    "tokens.boundaries",
-    "The same text is cut into other tokens",
-    "use the model's own pre-tokeniser pattern, and apply the merges in order of rank",
-)
-SPACES = TokenFault(
-    "tokens.spaces",
-    "The ids spell the same text with other white space",
-    "check the space that the tokenizer puts before a text and after special tokens, and any trimming",
-)
-TOKEN_FAULTS = (BOS_MISSING, BOS_DOUBLED, BOS_UNWANTED, SPECIAL_SPLIT, BOUNDARIES, SPACES)
 
 
 def compare_tokens(model: Model, actual: list[int], expected: list[int], names: tuple[str, str]) -> list[Finding]:
@@ -59,7 +24,7 @@ def compare_tokens(model: Model, actual: list[int], expected: list[int], names: 
     if _alike(actual, expected):
         return []
     tokenizer = find_tokenizer(model.files)
-    bos = _bos(model, tokenizer)
+    bos = bos_token(model, tokenizer)
     leading = [len(list(takewhile(lambda token: token == bos, ids))) for ids in (actual, expected)]
     # A leading BOS may be missing, or there in pieces, so try the fewest changes first.
     for added, lost in sorted(product(range(leading[0] + 1), range(leading[1] + 1)), key=sum):
@@ -70,7 +35,7 @@ def compare_tokens(model: Model, actual: list[int], expected: list[int], names: 
             continue
         if not added and not lost:
             return rest
-        fault = BOS_MISSING if lost else BOS_DOUBLED if leading[1] else BOS_UNWANTED
+        fault = "tokens.bos_missing" if lost else "tokens.bos_doubled" if leading[1] else "tokens.bos_unwanted"
         return [_finding(fault, "reproduced", tokenizer, actual, expected, 0), *rest]
     first = _first_difference(actual, expected)
     raise InputError(
@@ -101,10 +66,10 @@ def _compare_text(
     exact = same(spelt)
     if not exact and not same(lambda ids: "".join(spelt(ids).split())):
         return None
-    fault = BOUNDARIES if exact else SPACES
+    fault = "tokens.boundaries" if exact else "tokens.spaces"
     status: Status = "reproduced"
     if (set(expected) - set(actual)) & tokenizer.get_added_tokens_decoder().keys():
-        fault = SPECIAL_SPLIT
+        fault = "tokens.special_split"
         status = "reproduced" if _splits_alike(tokenizer, actual, expected, spelt) else "partial"
     return [_finding(fault, status, tokenizer, actual, expected, offset)]
 
@@ -122,17 +87,18 @@ def _splits_alike(
 
 
 def _finding(
-    fault: TokenFault, status: Status, tokenizer: Tokenizer | None, actual: list[int], expected: list[int], offset: int
+    fault_id: str, status: Status, tokenizer: Tokenizer | None, actual: list[int], expected: list[int], offset: int
 ) -> Finding:
     first = _first_difference(actual, expected)
     parameters = {"position": first + offset, "engine": actual[first:][:_SHOWN], "model": expected[first:][:_SHOWN]}
     does, needs = _shown(tokenizer, actual[first:]), _shown(tokenizer, expected[first:])
-    cause = Cause(fault.kind, fault.id, status, parameters, f"{fault.explanation}: {does}", needs, fault.fix)
+    fault = DESCRIBED[fault_id]
+    cause = replace(fault.cause(does, status, **parameters), model_needs=needs)
     place = f"the input, from position {first + offset}: {does}, where the model needs {needs}"
     return Finding(fault.explanation, causes=[cause], scope=Extent(place))
 
 
-def _bos(model: Model, tokenizer: Tokenizer | None) -> Any:
+def bos_token(model: Model, tokenizer: Tokenizer | None) -> Any:
     framing = tokenizer.encode("").ids if tokenizer else []
     declared = model.files.metadata.get("tokenizer.ggml.bos_token_id", model.files.config.get("bos_token_id"))
     return framing[0] if framing and declared is None else declared

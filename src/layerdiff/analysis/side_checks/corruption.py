@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from layerdiff.analysis.side_checks.result import SideResult
+from layerdiff.faults.described import DESCRIBED
 from layerdiff.numerics.formats import Array
 
 SAMPLE = 64
@@ -15,30 +16,13 @@ SAMPLE = 64
 @dataclass(frozen=True)
 class Corruption:
     id: str
-    title: str
-    fix: str
     telling: bool
     """Arithmetic gives no such values, however wrong it is."""
 
 
-POINTERS = Corruption(
-    "pointers",
-    "The dump holds memory addresses in place of some values",
-    "The logger read a buffer that was freed or not yet filled. Copy the tensor once it is computed, before its reuse.",
-    telling=True,
-)
-HALVES = Corruption(
-    "halves_as_floats",
-    "The dump holds pairs of 16-bit values, read as float32",
-    "Record these tensors as float16 or bfloat16, or convert them before writing.",
-    telling=True,
-)
-GARBAGE = Corruption(
-    "garbage",
-    "The dump holds random bytes in place of values",
-    "Check the logger's pointer, offset and type, and that it copies device memory to the host before reading it.",
-    telling=False,
-)
+POINTERS = Corruption("pointers", telling=True)
+HALVES = Corruption("halves_as_floats", telling=True)
+GARBAGE = Corruption("garbage", telling=False)
 
 
 def find_corrupt(heads: Mapping[str, Array], printed: Mapping[str, Array], names: list[str]) -> dict[str, Corruption]:
@@ -77,7 +61,8 @@ def _may_be_corrupt(samples: Array) -> Array:
 def report_corruption(corrupt: Mapping[str, Corruption], result: SideResult) -> None:
     for kind in dict.fromkeys(corrupt.values()):
         names = [name for name, each in corrupt.items() if each is kind]
-        result.add_capture_fault(kind.id, kind.title, kind.fix, names, "these values are not the engine's")
+        fault = DESCRIBED[f"capture.{kind.id}"]
+        result.add_capture_fault(kind.id, fault.explanation, fault.fix, names, "these values are not the engine's")
 
 
 def _pointers(pairs: Array) -> bool:

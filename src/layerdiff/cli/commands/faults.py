@@ -15,8 +15,7 @@ def command(
 ) -> None:
     """List the faults that layerdiff can name, or explain some of them."""
     from layerdiff.api.user_faults import load_fault_files
-    from layerdiff.faults.catalogue import list_faults
-    from layerdiff.inputs.comparison import TOKEN_FAULTS
+    from layerdiff.faults.catalogue import list_descriptions
 
     load_fault_files(faults or ())
-    print_text(describe_faults([*list_faults(), *TOKEN_FAULTS], name))
+    print_text(describe_faults(list_descriptions(), name))
