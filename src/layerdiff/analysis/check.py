@@ -15,8 +15,8 @@ from layerdiff.analysis.formats_in_use import learn_precision
 from layerdiff.analysis.gaps import describe_run, list_gaps
 from layerdiff.analysis.hidden_rounding import HiddenRounding
 from layerdiff.analysis.judge import Comparison
+from layerdiff.analysis.parts import judge_all
 from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
-from layerdiff.analysis.side_by_side import judge_all
 from layerdiff.analysis.side_checks import check_extras, screen
 from layerdiff.analysis.table import node_table
 from layerdiff.finding import Finding, Report, Verdict
@@ -58,6 +58,7 @@ def examine(
     precision: str | None = None,
     budget: float | None = None,
     crash: str = "",
+    cluster: str | None = None,
     progress: Progress = silent,
 ) -> Examination:
     """`run` stands in where the trace has no tokens, `budget` limits the cause search in seconds, and `crash` says
@@ -70,7 +71,9 @@ def examine(
     notes = [*binding.notes, *capture.notes]
 
     started = time.monotonic()
-    replay, results = _sweep(Replay(model.graph, model.store, binding.run, observed, allowed), binding, progress)
+    replay, results = _sweep(
+        Replay(model.graph, model.store, binding.run, observed, allowed), binding, cluster, progress
+    )
     if budget is None:
         budget = max(_LEAST_BUDGET, _BUDGET_IN_SWEEPS * (time.monotonic() - started))
     hidden = HiddenRounding(declared=bool(precision))
@@ -133,9 +136,11 @@ def examine(
     return Examination(report, investigation.reference, replay)
 
 
-def _sweep(replay: Replay, binding: Binding, progress: Progress) -> tuple[Replay, dict[str, Comparison]]:
+def _sweep(
+    replay: Replay, binding: Binding, cluster: str | None, progress: Progress
+) -> tuple[Replay, dict[str, Comparison]]:
     """Judge every node, and adopt what the results show about the engine's arithmetic."""
-    results = judge_all(replay, lambda share: progress("Replaying", share))
+    results = judge_all(replay, cluster, lambda share: progress("Replaying", share))
 
     if replay.precision.quantised_operands and binding.precision is None:
         tensors = replay.store.tensors

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from layerdiff.analysis.causes.case import spread_out
 from layerdiff.analysis.check import Examination
 from layerdiff.analysis.judge import Yardstick, row_scale, whitened
 from layerdiff.analysis.observation import Observation
 from layerdiff.analysis.replay import QUICK_SAMPLES, Replay
-from layerdiff.finding import Detail, NodeDetail, NodeResult, Profile
+from layerdiff.finding import Detail, NodeDetail, Profile
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.models.model import Model
 from layerdiff.models.tokenizer import find_tokenizer
@@ -18,13 +17,14 @@ from layerdiff.progress import Progress, silent
 
 _POINTS = 100_000  # for one kind of plot, over all nodes: this keeps the page of a deep model under 5 MB
 _FEWEST_POINTS, _MOST_POINTS = 16, 128
-_LARGEST_SAMPLE = 1 << 22  # values of one node
 _MOST_VALUES = 64  # more would blur into a band
 
 
 def measure_detail(examination: Examination, model: Model, progress: Progress = silent) -> Detail:
     reference, imitation = examination.reference, examination.imitation
-    wanted = {node.name: _shown_rows(reference.observed[node.name], node) for node in examination.report.nodes}
+    wanted = {
+        node.name: reference.observed[node.name].sample(node.first_bad_position) for node in examination.report.nodes
+    }
     failing = {node.name: wanted[node.name] for node in examination.report.nodes if node.status == "diverges"}
     explained = set(imitation.affected(node.name for node in imitation.graph if node is not reference.graph[node.name]))
     points = int(np.clip(_POINTS // max(len(wanted), 1), _FEWEST_POINTS, _MOST_POINTS))
@@ -39,12 +39,6 @@ def measure_detail(examination: Examination, model: Model, progress: Progress = 
         with np.errstate(all="ignore"):
             nodes[name] = _node_detail(reference.observed[name], wanted[name], yardstick, cause, unpinned, points)
     return Detail(nodes, _token_texts(model, examination.report.tokens))
-
-
-def _shown_rows(observation: Observation, result: NodeResult) -> Array:
-    """All rows or, of a large tensor, an even sample and the first wrong one."""
-    rows = spread_out(observation.rows, max(_LARGEST_SAMPLE // observation.columns, _MOST_VALUES))
-    return rows if result.first_bad_position is None else np.union1d(rows, result.first_bad_position)
 
 
 def _token_texts(model: Model, tokens: list[int]) -> list[str]:

@@ -5,6 +5,7 @@ limits are in units of that noise and follow from statistics alone: the fewer in
 further chance can carry it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -189,16 +190,15 @@ def tally(observed: Array, yardstick: Yardstick, judged: Array | None = None) ->
 def add_tallies(first: Tally, second: Tally) -> Tally:
     """The tally of the rows of both."""
 
-    def both(name: str) -> tuple[Any, Any]:
-        return getattr(first, name), getattr(second, name)
-
-    by_row = ("row_squares", "row_counts", "row_errors", "row_noise", "bad_rows")
+    joins: dict[Callable[..., Any], tuple[str, ...]] = {
+        np.append: ("row_squares", "row_counts", "row_errors", "row_noise", "bad_rows"),
+        np.add: ("channel_squares", "channel_counts", "bad_squares", "total"),
+        np.maximum: ("bad_peaks", "peak", "linf", "maximum"),
+        np.minimum: ("minimum",),
+        np.hypot: ("l2",),
+    }
     return Tally(
-        **{name: np.concatenate(both(name)) for name in by_row},
-        **{name: np.add(*both(name)) for name in ("channel_squares", "channel_counts", "bad_squares", "total")},
-        **{name: np.maximum(*both(name)) for name in ("bad_peaks", "peak", "linf", "maximum")},
-        minimum=np.minimum(*both("minimum")),
-        l2=np.hypot(*both("l2")),
+        **{name: join(vars(first)[name], vars(second)[name]) for join, names in joins.items() for name in names}
     )
 
 

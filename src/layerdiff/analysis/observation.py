@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from layerdiff.numerics.rounding import Rounding
 from layerdiff.trace.trace import Record
 
 _MASKED_BELOW = -5000.0  # the mildest mask value in use is -10,000
-_LARGEST_PART = 1 << 20  # values
+_LARGEST_PART, _LARGEST_SAMPLE = 1 << 20, 1 << 22  # values
+_FEWEST_SAMPLED = 64  # rows
 _DECLARED = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 
 
@@ -33,6 +35,10 @@ class Observation:
     records: Sequence[Record] = ()
     """What it was read from, in order of recording."""
     _held: tuple[Array, Array] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker on another machine gets the values, since it may not see the trace."""
+        return vars(self) | {"read": self.load().__getitem__, "records": (), "_held": None}
 
     def load(self) -> Array:
         """`[rows, columns]`"""
@@ -57,6 +63,11 @@ class Observation:
     def parts(self) -> list[Array]:
         """The rows, in runs that are small enough to load."""
         return np.array_split(self.rows, min(len(self.rows) * self.columns // _LARGEST_PART + 1, len(self.rows)))
+
+    def sample(self, also: int | None) -> Array:
+        """All rows or, of a large tensor, evenly spread ones and the row `also`."""
+        step = len(self.rows) // max(_LARGEST_SAMPLE // self.columns, _FEWEST_SAMPLED) or 1
+        return self.rows[::step] if also is None else np.union1d(self.rows[::step], also)
 
     @cached_property
     def finite(self) -> bool:

@@ -176,10 +176,11 @@ class _Case:
 def _cut(examination: Examination, name: str) -> _Case:
     reference, imitation = examination.reference, examination.imitation
     target = reference.observed[name]
-    ((_, yardstick),) = reference.yardsticks({name: target.rows}, CAREFUL_SAMPLES)
+    sample = target.sample(next(node.first_bad_position for node in examination.report.nodes if node.name == name))
+    ((_, yardstick),) = reference.yardsticks({name: sample}, CAREFUL_SAMPLES)
     attends = any(reference.graph[each].operation.spanning for each in reference.region(name))
-    chosen = _fewest_rows(target, yardstick, early=attends)
-    rows = target.rows[chosen]
+    chosen = _fewest_rows(target, sample, yardstick, early=attends)
+    rows = sample[chosen]
     inputs: dict[str, Array] = {}
     # The faulty operation may read what the right one does not: another tensor, or later keys.
     right, faulty = (
@@ -204,9 +205,9 @@ def _keys_read(examination: Examination, name: str, rows: Array) -> int:
     return int(rows[-1] + 1 if stays_causal else imitation.run.call_stop[rows[-1]])
 
 
-def _fewest_rows(target: Observation, yardstick: Yardstick, early: bool) -> Array:
+def _fewest_rows(target: Observation, rows: Array, yardstick: Yardstick, early: bool) -> Array:
     """Indices of rows that fail by themselves. Attention needs all earlier keys, so it asks for `early` ones."""
-    values, judged = target.load(), target.judged(target.rows)
+    values, judged = target.select(rows), target.judged(rows)
 
     def excess(chosen: Array) -> float:
         part = Yardstick(*(getattr(yardstick, each.name)[chosen] for each in fields(yardstick)))

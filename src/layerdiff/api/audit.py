@@ -6,6 +6,7 @@ from dataclasses import replace
 from layerdiff.analysis.audit.conversion import audit_conversion
 from layerdiff.analysis.audit.loading import load_converted
 from layerdiff.analysis.provenance import fingerprint
+from layerdiff.analysis.workers import check_cluster
 from layerdiff.finding import Report
 from layerdiff.graph.run import Run
 from layerdiff.inputs.given import Tokens, read_input
@@ -22,6 +23,7 @@ def audit(
     *,
     tokens: Tokens = None,
     prompt: str | None = None,
+    cluster: str | None = None,
     report: ReportPaths = None,
     progress: Progress = silent,
 ) -> Result:
@@ -30,22 +32,25 @@ def audit(
     `tokens` or `prompt` is the input on which the cost of the conversion is measured. Raises InputError on bad input.
     """
     paths = check_report_paths(report)
+    check_cluster(cluster)
     progress("Opening the models", 0)
     model, runnable = load_converted(converted)
     source = load_model(original)
     run = read_input(source, tokens, prompt, None).run_or_default(source)
-    found = audit_conversion(model, source, run, runnable, progress)
+    found = audit_conversion(model, source, run, runnable, cluster, progress)
     result = Result.of(replace(found, compared=["conversion"], provenance=stamp(fingerprint(model))))
     result.save(paths)
     return result
 
 
-def with_conversion(report: Report, model: Model, original: str | None, run: Run, progress: Progress) -> Report:
+def with_conversion(
+    report: Report, model: Model, original: str | None, run: Run, cluster: str | None, progress: Progress
+) -> Report:
     """The report of a check, which holds the engine to its file, with the file held to its `original`."""
     if original is None:
         gap = "The conversion: the engine was compared with its own file. Pass --original to compare that file too."
         return replace(report, gaps=[gap, *report.gaps])
-    found = audit_conversion(model, load_model(original), run, True, progress)
+    found = audit_conversion(model, load_model(original), run, True, cluster, progress)
     return replace(
         report,
         verdict="diverges" if found.findings else report.verdict,

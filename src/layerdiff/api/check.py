@@ -14,6 +14,7 @@ from layerdiff.analysis.detail import measure_detail
 from layerdiff.analysis.provenance import engine_folder, fingerprint
 from layerdiff.analysis.record.baseline import with_baseline
 from layerdiff.analysis.repro import check_repro_folder, save_repros
+from layerdiff.analysis.workers import check_cluster
 from layerdiff.api.uncaptured import check_both_runs
 from layerdiff.api.user_faults import load_fault_files
 from layerdiff.capturing.command import TRACE, Command, Outcome, run_command, work_folder
@@ -48,6 +49,7 @@ def check(
     names: Names = None,
     precision: str | None = None,
     budget: float | None = None,
+    cluster: str | None = None,
     original: str | os.PathLike[str] | None = None,
     faults: Iterable[str | os.PathLike[str]] = (),
     keep: str | os.PathLike[str] | None = None,
@@ -80,6 +82,7 @@ def check(
         format_named(precision)
     if budget is not None and not budget >= 0:
         raise InputError(f"--budget is {budget}. Give a number of seconds.")
+    check_cluster(cluster)
     labels = read_names(names)
     load_fault_files(faults)
     progress("Opening the model", 0)
@@ -91,7 +94,7 @@ def check(
         from layerdiff.api.audit import audit
 
         # A missing or misshapen weight is a fault of the file, and the audit can name it.
-        result = audit(model, original, progress=progress)
+        result = audit(model, original, cluster=cluster, progress=progress)
         result.gaps.insert(0, "The engine: the weights of its file do not fit the file's config.")
         result.save(paths)
         return result
@@ -110,7 +113,16 @@ def check(
 
         def replay(each: Trace) -> Report:
             examinations.append(
-                examine(each, loaded, run=asked, precision=precision, budget=budget, crash=crash, progress=progress)
+                examine(
+                    each,
+                    loaded,
+                    run=asked,
+                    precision=precision,
+                    budget=budget,
+                    crash=crash,
+                    cluster=cluster,
+                    progress=progress,
+                )
             )
             return examinations[-1].report
 
@@ -119,7 +131,9 @@ def check(
         if run and (original is not None or loaded.files.is_gguf):
             from layerdiff.api.audit import with_conversion
 
-            found = with_conversion(found, loaded, None if original is None else os.fspath(original), run, progress)
+            found = with_conversion(
+                found, loaded, None if original is None else os.fspath(original), run, cluster, progress
+            )
         found = replace(
             found,
             verdict="diverges" if about_input.findings else found.verdict,

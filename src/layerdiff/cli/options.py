@@ -22,6 +22,10 @@ PromptOption = Annotated[
 LengthOption = Annotated[
     int | None, typer.Option("--length", metavar="N", help="The number of tokens in the default input (64).")
 ]
+ClusterOption = Annotated[
+    str | None,
+    typer.Option("--cluster", metavar="ADDRESS", help="Spread the layers over this Dask scheduler's workers."),
+]
 FaultsOption = Annotated[
     list[Path] | None,
     typer.Option("--faults", metavar="FILE.py", help="Run this file, which registers faults of your own. Repeatable."),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,10 @@ class Store:
         self.tensors = tensors
         self._kept: dict[tuple[str, int, int | None], Array] = {}
         self._room = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker has another working folder, and reads for itself."""
+        return Store, ({name: replace(each, path=each.path.absolute()) for name, each in self.tensors.items()},)
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """A range of the first axis. The result may be shared: do not write to it."""

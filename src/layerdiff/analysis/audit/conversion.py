@@ -1,16 +1,19 @@
 """Audits a conversion: settings, weights and tokenizer, and what the converted weights cost in the output."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any
 
 from layerdiff.analysis.audit.findings import file_finding, read_off
 from layerdiff.analysis.audit.pairing import Pair, are_related, pair_tensors
 from layerdiff.analysis.audit.settings import compare_settings
 from layerdiff.analysis.audit.tensors import Comparison
 from layerdiff.analysis.audit.tokens import compare_tokenizers
-from layerdiff.analysis.audit.weights import WeightAudit
+from layerdiff.analysis.audit.weights import WeightAudit, compare_pairs
 from layerdiff.analysis.impact import impact_of
+from layerdiff.analysis.workers import run_tasks
 from layerdiff.errors import InputError
 from layerdiff.finding import Finding, Impact, Report
 from layerdiff.graph.evaluate import Evaluator
@@ -21,12 +24,13 @@ from layerdiff.numerics.formats import FLOAT32, Array
 from layerdiff.progress import Progress
 from layerdiff.report.text import counted, figure
 
-_KEPT_BYTES = 1 << 29  # of one operation's weights, so that the product and the comparison share one reading
 _MOST_TOKENS = 256
 _LOSSIEST = 3
 
 
-def audit_conversion(converted: Model, original: Model, run: Run, runnable: bool, progress: Progress) -> Report:
+def audit_conversion(
+    converted: Model, original: Model, run: Run, runnable: bool, cluster: str | None, progress: Progress
+) -> Report:
     """`runnable` says whether the converted weights fit their own config."""
     pairs = pair_tensors(converted, original)
     if not are_related(pairs):
@@ -40,7 +44,7 @@ def audit_conversion(converted: Model, original: Model, run: Run, runnable: bool
     weights = WeightAudit(converted, original, pairs)
     run = _shared_part(run, converted, original)
     runs = runnable and len(run) > 0 and converted.graph.nodes.keys() == original.graph.nodes.keys()
-    logits = _sweep(weights, run if runs else None, progress)
+    logits = _measure(weights, run if runs else None, cluster, progress)
     findings = [*settings, *_short_tables(converted, original), *weights.findings(), *tokens.findings]
     if not runnable and not findings:
         raise InputError(f"The weights of {converted.name} do not fit its config. Convert the model again.")
@@ -71,27 +75,24 @@ def _shared_part(run: Run, *models: Model) -> Run:
     return Run.from_calls([tokens[: min(longest, _MOST_TOKENS)].tolist()])
 
 
-def _sweep(weights: WeightAudit, run: Run | None, progress: Progress) -> list[Array]:
-    """Judge each weight while both models run past it. Returns their logits `[tokens, vocabulary]`, if they ran."""
-    models = weights.converted, weights.original
-    by_last_use: dict[str, list[Pair]] = defaultdict(list)
+def _measure(weights: WeightAudit, run: Run | None, cluster: str | None, progress: Progress) -> list[Array]:
+    """Judge each weight. Returns both models' logits `[tokens, vocabulary]`, if there is a `run`."""
+    graph, by_layer = weights.original.graph, defaultdict(list)
     for pair in weights.pairs:
-        by_last_use[pair.nodes[-1]].append(pair)
-    sweeps: list[Iterator[tuple[str, Array]]] = [
-        Evaluator(model.graph, model.store, run).values(dict.fromkeys(model.graph.nodes, run.positions))
-        for model in models
-        if run
-    ]
-    values = []
-    for index, name in enumerate(weights.original.graph.nodes):
-        progress("Comparing the weights", index / len(weights.original.graph.nodes))
-        with ExitStack() as stack:
-            for model in models:
-                stack.enter_context(model.store.keeping(_KEPT_BYTES))
-            values = [next(sweep)[1][0] for sweep in sweeps]
-            for pair in by_last_use[name]:
-                weights.judge(pair)
-    return values
+        by_layer[graph[pair.nodes[0]].layer].append(pair)
+    runs = [partial(_logits, model, run) for model in (weights.converted, weights.original) if run]
+    tasks: list[Callable[[], Any]] = [*runs, *(partial(compare_pairs, pairs) for pairs in by_layer.values())]
+    results = run_tasks(tasks, cluster, lambda share: progress("Comparing the weights", share))
+    judged = zip(chain(*by_layer.values()), chain(*results[len(runs) :]), strict=True)
+    for pair, comparison in sorted(judged, key=lambda each: graph.order[each[0].nodes[-1]]):
+        weights.judge(pair, comparison)
+    return results[: len(runs)]
+
+
+def _logits(model: Model, run: Run) -> Array:
+    ((_, lanes),) = Evaluator(model.graph, model.store, run).values({"logits": run.positions})
+    logits: Array = lanes[0]
+    return logits
 
 
 def _short_tables(converted: Model, original: Model) -> Iterator[Finding]:

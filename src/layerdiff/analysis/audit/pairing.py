@@ -27,7 +27,6 @@ class Side:
         return self.model.store.tensors[self.weight.name].type
 
     def blocks(self, rows: int | None = None) -> Iterator[Array]:
-        """In the pieces that a product reads, so that the store can keep them for it."""
         if len(self.weight.shape) != 2:
             return iter([self.model.store.read(self.weight.name)[:rows]])
         return self.weight.blocks(self.model.store, rows or self.weight.shape[0])
@@ -55,6 +54,12 @@ class Pair:
     @property
     def types(self) -> list[str]:
         return [side.type for side in (self.converted, self.original) if side]
+
+    @property
+    def comparable(self) -> bool:
+        if not self.converted or not self.original:
+            return False
+        return self.rows is not None or self.converted.weight.shape == self.original.weight.shape
 
     def actual(self) -> Array:
         assert self.converted

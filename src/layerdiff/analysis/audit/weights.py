@@ -28,8 +28,13 @@ class _Defect:
     shape: str = ""
 
 
+def compare_pairs(pairs: list[Pair]) -> list[Comparison | None]:
+    """None where a side is missing or of another shape."""
+    return [compare_blocks(pair.blocks(), pair.types) if pair.comparable else None for pair in pairs]
+
+
 class WeightAudit:
-    """Call `judge` for each pair, then ask for the findings."""
+    """Call `judge` for each pair and its comparison, then ask for the findings."""
 
     def __init__(self, converted: Model, original: Model, pairs: list[Pair]) -> None:
         self.converted = converted
@@ -38,13 +43,12 @@ class WeightAudit:
         self.compared: list[tuple[Pair, Comparison]] = []
         self._defects: list[_Defect] = []
 
-    def judge(self, pair: Pair) -> None:
+    def judge(self, pair: Pair, comparison: Comparison | None) -> None:
         if not pair.converted or not pair.original:
             self._judge_single(pair)
-        elif pair.rows is None and pair.converted.weight.shape != pair.original.weight.shape:
+        elif comparison is None:
             self._defects.append(_Defect(pair, self._misshapen(pair)))
         else:
-            comparison = compare_blocks(pair.blocks(), pair.types)
             self.compared.append((pair, comparison))
             if not comparison.agrees:
                 actual = pair.actual()

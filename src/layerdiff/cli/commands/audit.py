@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from layerdiff.cli.options import PromptOption, TokensOption
+from layerdiff.cli.options import ClusterOption, PromptOption, TokensOption
 from layerdiff.cli.output import ReportOption, finish, progress_bar
 
 
@@ -13,6 +13,7 @@ def command(
     original: Annotated[str, typer.Option(metavar="MODEL", help="The model that it was converted from.")],
     tokens: TokensOption = None,
     prompt: PromptOption = None,
+    cluster: ClusterOption = None,
     report: ReportOption = None,
 ) -> None:
     """Compare a converted model with its source: config, weights, tokenizer and chat template.
@@ -22,5 +23,5 @@ def command(
     from layerdiff.api.audit import audit
 
     with progress_bar() as progress:
-        result = audit(converted, original, tokens=tokens, prompt=prompt, progress=progress)
+        result = audit(converted, original, tokens=tokens, prompt=prompt, cluster=cluster, progress=progress)
     finish(result, report)

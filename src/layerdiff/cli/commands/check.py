@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from layerdiff.cli.options import (
+    ClusterOption,
     FaultsOption,
     LengthOption,
     ModelOption,
@@ -52,6 +53,7 @@ def command(
     original: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Also compare --model with the model it was converted from.")
     ] = None,
+    cluster: ClusterOption = None,
     faults: FaultsOption = None,
     keep: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the trace, and a command's output, in this folder.")
@@ -90,6 +92,7 @@ def command(
             precision=precision,
             budget=budget,
             original=original,
+            cluster=cluster,
             faults=faults or (),
             keep=keep,
             allow=allow or (),
