@@ -36,7 +36,11 @@ def assert_same_nodes(path, expected, reordered=False):
     errors = {}
     for name, (values,) in Evaluator(model.graph, model.store, RUN).values(dict.fromkeys(expected, RUN.positions)):
         node, theirs = model.graph[name], expected[name]
-        if not node.width:
+        if node.role in ("experts", "expert_weights"):
+            ids, dense = expected[f"layers.{node.layer}.experts"], np.zeros_like(values)
+            np.put_along_axis(dense, ids, 1 if node.role == "experts" else theirs, axis=1)
+            theirs = dense
+        elif not node.width:
             theirs = theirs.swapaxes(0, 1).reshape(len(RUN), -1)
         elif reordered and node.role in ("q", "k", "q_rope", "k_rope", "k_cache"):
             theirs = theirs[:, neighbour_order(node.width, node.width // node.heads)]
@@ -65,8 +69,14 @@ FORMS = {
 @pytest.mark.parametrize("name", tiny_models.NAMES)
 def test_tiny_models(name, form, tiny_model, reference, tmp_path):
     folder = tiny_model(name)
-    reordered = "gguf" in form and name in ("llama", "llama3", "mistral")
+    reordered = "gguf" in form and name in ("llama", "llama3", "mistral", "mixtral")
     assert_same_nodes(FORMS[form](folder, tmp_path), reference(folder), reordered)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "gguf"])
+@pytest.mark.parametrize("name", tiny_models.MORE_NAMES)
+def test_more_tiny_models(name, form, tiny_model, reference, tmp_path):
+    test_tiny_models(name, form, tiny_model, reference, tmp_path)
 
 
 @pytest.mark.parametrize(("fixture", "exact_type"), [("smollm_folder", "BF16"), ("gpt2_folder", "F32")])
@@ -105,7 +115,7 @@ def test_settings_that_change_the_maths(name, changes, tiny_model, reference, tm
     ("name", "changes", "named"),
     [
         ("llama", {"model_type": "mamba"}, "mamba"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "beta": 2}}, "beta"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"sliding_window": 16}, "sliding_window"),

@@ -24,15 +24,29 @@ class Settings:
 
 
 def read_settings(folder):
+    """Of a model that the plain engine runs."""
+    config = read_config(folder)
+    if config["model_type"] not in ("gpt2", "llama", "mistral", "qwen2", "qwen3"):
+        raise ValueError(f"the plain engine does not run {config['model_type']}")
+    if (kind := global_rope(config).get("rope_type", "default")) not in ("default", "llama3"):
+        raise ValueError(f"the plain engine has no {kind} RoPE scaling")
+    return settings_of(config)
+
+
+def read_config(folder):
     config = json.loads((Path(folder) / "config.json").read_text())
-    family = config["model_type"]
+    return config.get("text_config", config)
+
+
+def global_rope(config):
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return rope.get("full_attention", rope)
+
+
+def settings_of(config):
+    family, rope = config["model_type"], global_rope(config)
     if family == "gpt2":
         return _gpt2_settings(config)
-    if family not in ("llama", "mistral", "qwen2", "qwen3"):
-        raise ValueError(f"the plain engine does not run {family}")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if rope.get("rope_type", "default") not in ("default", "llama3"):
-        raise ValueError(f"the plain engine has no {rope['rope_type']} RoPE scaling")
     heads = config["num_attention_heads"]
     return Settings(
         family=family,
@@ -48,7 +62,7 @@ def read_settings(folder):
         tied=config.get("tie_word_embeddings", False),
         rope_base=float(rope.get("rope_theta") or config.get("rope_theta", 1e4)),
         llama3_scaling=rope if rope.get("rope_type") == "llama3" else None,
-        window=config.get("sliding_window") if family == "mistral" else None,
+        window=config.get("sliding_window") if family not in ("llama", "qwen2", "qwen3") else None,
     )
 
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 NAMES = ("gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3")
+# These run in transformers and llama.cpp, but not in the plain engine.
+MORE_NAMES = ("gemma2", "gemma3", "gemma3_vision", "phi3", "phi3_long", "yarn", "mixtral", "qwen3_moe")
 # A Qwen2 whose raw scores and residual stream leave the float16 range. It is healthy in float32 and bfloat16 only.
 OVERFLOWING = "overflowing"
 
@@ -26,6 +28,27 @@ _LLAMA3_SCALING = {
     "original_max_position_embeddings": 96,
 }
 
+_YARN_SCALING = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+# Calls that end past 36 tokens use the long factors.
+_LONG_SCALING = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 16 for pair in range(12)],
+    "long_factor": [1.1 + pair * pair / 4 for pair in range(12)],
+}
+_GEMMA = {"rms_norm_eps": 1e-6, "tie_word_embeddings": True, "sliding_window": 12, "head_dim": 64}
+_GEMMA3 = {
+    **_ROTARY,
+    **_GEMMA,
+    "num_hidden_layers": 7,
+    "query_pre_attn_scalar": 64,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    },
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
 
 def _rotary(base, scaling=None, **changes):
     return {**_ROTARY, "rope_parameters": {"rope_type": "default", "rope_theta": base, **(scaling or {})}, **changes}
@@ -39,6 +62,21 @@ _CONFIGS = {
     "qwen2": ("qwen2", _rotary(1e6, rms_norm_eps=1e-6)),
     "qwen3": ("qwen3", _rotary(1e6, rms_norm_eps=1e-6, head_dim=64, tie_word_embeddings=True)),
     OVERFLOWING: ("qwen2", _rotary(1e6, rms_norm_eps=1e-6)),
+    # The caps are as low as the scores and logits of these weights.
+    "gemma2": (
+        "gemma2",
+        _rotary(1e4, **_GEMMA, query_pre_attn_scalar=64, attn_logit_softcapping=5.0, final_logit_softcapping=3.0),
+    ),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3_vision": ("gemma3", {"text_config": _COMMON | _GEMMA3, "vision_config": _VISION}),
+    "phi3": ("phi3", _rotary(1e4, pad_token_id=0)),
+    "phi3_long": ("phi3", _rotary(1e4, _LONG_SCALING, pad_token_id=0, original_max_position_embeddings=36)),
+    "yarn": ("qwen2", _rotary(1e4, _YARN_SCALING)),
+    "mixtral": ("mixtral", _rotary(1e6, intermediate_size=96, num_local_experts=8, num_experts_per_tok=2)),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _rotary(1e6, head_dim=64, moe_intermediate_size=64, num_experts=16, num_experts_per_tok=4, norm_topk_prob=True),
+    ),
 }
 
 
@@ -55,6 +93,8 @@ def build(name, folder) -> Path:
     with torch.no_grad():
         for parameter_name, parameter in model.named_parameters():
             mean, deviation = _distribution(parameter_name, parameter.shape)
+            if model_type.startswith("gemma") and parameter_name.endswith("norm.weight"):
+                mean -= 1  # Gemma adds 1 to it
             parameter.normal_(mean, deviation, generator=generator)
         if name == OVERFLOWING:
             _add_outliers(model.model.layers)
@@ -70,7 +110,7 @@ def _distribution(name, shape):
         return (1.3 if "q_norm" in name or "k_norm" in name else 1.0), 0.25
     if any(part in name for part in ("embed_tokens", "wte", "wpe", "lm_head")):
         return 0.0, 0.1
-    inputs = shape[0] if name.startswith("transformer.") else shape[1]  # GPT-2 stores [in, out]
+    inputs = shape[0] if name.startswith("transformer.") else shape[-1]  # GPT-2 stores [in, out]
     writes_residual = any(part in name for part in ("o_proj", "down_proj", "c_proj"))
     return 0.0, (0.4 if writes_residual else 1.3) / inputs**0.5
 

@@ -2,9 +2,10 @@
 
 import pkgutil
 import re
-from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 
+from layerdiff.dialects.expert_choices import spread_over_experts
 from layerdiff.dialects.translation import Translation
 from layerdiff.models.model import Model
 from layerdiff.trace.trace import Trace
@@ -14,6 +15,7 @@ def translate(trace: Trace, model: Model) -> Translation:
     """The dialect of the engine `llama.cpp` is the function `translate` in this package's module `llama_cpp`."""
     module = re.sub(r"\W", "_", str(trace.metadata.get("engine")))
     if module == "translation" or module not in {each.name for each in pkgutil.iter_modules(__path__)}:
-        return Translation([(record.name, record) for record in trace.records])
-    dialect: Callable[[Trace, Model], Translation] = import_module(f"{__name__}.{module}").translate
-    return dialect(trace, model)
+        translation = Translation([(record.name, record) for record in trace.records])
+    else:
+        translation = import_module(f"{__name__}.{module}").translate(trace, model)
+    return replace(translation, records=spread_over_experts(translation.records, model.graph))

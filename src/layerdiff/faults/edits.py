@@ -202,7 +202,7 @@ class _RealRounding(Rounding):
 
     def __init__(self, base: Rounding, points: Mapping[Point, Format | BlockFormat]) -> None:
         self._base, self._points = base, points
-        for name in ("terms", "positive_sum"):
+        for name in ("terms", "positive_sum", "spread"):
             setattr(self, name, getattr(base, name))
 
     def _round(self, point: Point, values: Array) -> Array:

@@ -101,7 +101,7 @@ class OddRope(Rope):
     def apply(self, context: Context, *inputs: Array) -> Array:
         tables = np.zeros((2, *(angles := self.angles(context)).shape[:-1], self.head_size), np.float32)
         for members in replace(self, pairing=self.table_pairing or self.pairing).pairs:
-            tables[..., members] = np.cos(angles), np.sin(angles)
+            tables[..., members] = self.magnitude * np.cos(angles), self.magnitude * np.sin(angles)
         cosine, sine = (context.rounding.at("table", table) for table in tables[:: -1 if self.swapped else 1])
         heads = context.rounding.at("intermediate", inputs[0].reshape(*inputs[0].shape[:2], -1, self.head_size))
         result = np.broadcast_to(heads, (max(len(heads), len(cosine)), *heads.shape[1:])).copy()
@@ -123,8 +123,8 @@ class TiledLinear(Linear):
     rounds_parts: bool = False
     """The sum of each tile is rounded too, before it is added."""
 
-    def apply(self, context: Context, *inputs: Array) -> Array:
-        values, columns = inputs[0], np.ascontiguousarray(self.weight.read(context.store).T)
+    def product(self, context: Context, values: Array) -> Array:
+        columns = np.ascontiguousarray(self.weight.read(context.store).T)
         total = np.zeros((*values.shape[:2], columns.shape[1]), np.float32)
         for start in range(0, len(columns), self.tile):
             part = values[..., start : start + self.tile] @ columns[start : start + self.tile]

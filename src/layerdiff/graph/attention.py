@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from layerdiff.graph.node import Context, Operation
+from layerdiff.graph.operations import soft_cap
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
 
@@ -61,12 +62,14 @@ class Scores(Attending):
     """Scaled products of queries and keys, not masked."""
 
     scale: float
+    cap: float | None = None
+    """A soft cap, after the scale."""
 
     def apply(self, context: Context, *inputs: Array) -> Array:
         rounding = context.rounding
         queries = rounding.terms("partial_sum", rounding.at("query", inputs[0]), self.head_size)
         products = by_head(queries, len(self.head_map)) @ self.cached(inputs[1]).swapaxes(2, 3)
-        return rounding.at("intermediate", by_row(products)) * np.float32(self.scale)
+        return soft_cap(context, rounding.at("intermediate", by_row(products)) * np.float32(self.scale), self.cap)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -24,9 +25,14 @@ class Embed(Operation):
     table: Weight
     position_table: Weight | None = None
     positions: Positions = true_positions
+    scale: float = 1.0
+    """A factor on the table's rows."""
 
     def apply(self, context: Context, *inputs: Array) -> Array:
         values = self.table.rows(context.store, context.run.tokens[context.rows])[None]
+        if self.scale != 1:
+            scale = context.rounding.at("weight", np.full((1, 1, 1), self.scale, np.float32))
+            values = context.rounding.at("weight", values) * scale
         if self.position_table is None:
             return values
         positions = np.clip(self.positions(context.run)[context.rows], 0, self.position_table.shape[0] - 1)
@@ -35,15 +41,30 @@ class Embed(Operation):
         return total
 
 
+def soft_cap(context: Context, values: Array, cap: float | None) -> Array:
+    """`cap * tanh(values / cap)`, if there is a cap."""
+    if cap is None:
+        return values
+    rounded = partial(context.rounding.at, "intermediate")
+    capped: Array = rounded(np.tanh(rounded(rounded(values) / np.float32(cap)))) * np.float32(cap)
+    return capped
+
+
 @dataclass(frozen=True)
 class Linear(Operation):
     weight: Weight
     bias: Weight | None = None
+    cap: float | None = None
+    """A soft cap on the result."""
 
     def apply(self, context: Context, *inputs: Array) -> Array:
+        return soft_cap(context, self.product(context, inputs[0]), self.cap)
+
+    def product(self, context: Context, values: Array) -> Array:
+        """The result before any cap."""
         stored = context.store.tensors[self.weight.name]
         rounding = context.rounding
-        values = rounding.operand(inputs[0], stored.type, stored.block)
+        values = rounding.operand(values, stored.type, stored.block)
         flat = values.reshape(-1, values.shape[-1])
         outputs = min(self.weight.shape[0], context.columns or self.weight.shape[0])
         result = np.empty((len(flat), outputs), np.float32)
@@ -78,12 +99,15 @@ class Norm(Operation):
     epsilon: float
     bias: Weight | None = None
     centred: bool = False
+    offset: float = 0.0
+    """Added to the weight."""
 
     def apply(self, context: Context, *inputs: Array) -> Array:
         rounding = context.rounding
         groups = inputs[0].reshape(*inputs[0].shape[:2], -1, self.weight.shape[0])
         normal = rounding.at("intermediate", self.normalise(context, groups))
-        result = normal * rounding.at("weight", self.weight.read(context.store)[None, None, None])
+        weight = rounding.at("weight", self.weight.read(context.store)[None, None, None])
+        result = normal * (rounding.at("intermediate", weight + np.float32(self.offset)) if self.offset else weight)
         if self.bias is not None:
             bias = rounding.at("weight", self.bias.read(context.store)[None, None, None])
             result = rounding.at("intermediate", result) + bias

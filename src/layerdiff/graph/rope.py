@@ -1,7 +1,7 @@
 """Rotary position embedding."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -27,6 +27,11 @@ class Rope(Operation):
     positions: Positions = true_positions
     scaling: Callable[[Array], tuple[float, ...]] | None = field(default=None, compare=False)
     """The rule that gave the divisors from the unscaled frequencies, where they depend on those."""
+    magnitude: float = 1.0
+    """A factor on the cosines and sines: the attention factor of YaRN and LongRoPE."""
+    long_divisors: tuple[float, ...] | None = None
+    """LongRoPE's divisors for the calls that end past `short_length` tokens. Cached keys stay as they are."""
+    short_length: int = 0
 
     @property
     def frequencies(self) -> Array:
@@ -45,12 +50,15 @@ class Rope(Operation):
         """`[lanes, rows, 1, pairs]`, in float64."""
         positions = self.positions(context.run)[context.rows, None]
         frequencies = context.rounding.frequencies(self.frequencies[None, None])
+        if self.long_divisors:
+            long = context.rounding.frequencies(replace(self, divisors=self.long_divisors).frequencies[None, None])
+            frequencies = np.where(context.run.call_stop[context.rows, None] > self.short_length, long, frequencies)
         return context.rounding.at("angle", positions * frequencies)[:, :, None]
 
     def apply(self, context: Context, *inputs: Array) -> Array:
         rounding, angles = context.rounding, self.angles(context)
-        cosine = rounding.at("table", np.cos(angles).astype(np.float32))
-        sine = rounding.at("table", np.sin(angles).astype(np.float32))
+        cosine = rounding.at("table", (self.magnitude * np.cos(angles)).astype(np.float32))
+        sine = rounding.at("table", (self.magnitude * np.sin(angles)).astype(np.float32))
         heads = inputs[0].reshape(*inputs[0].shape[:2], -1, self.head_size)
         first, second = self.pairs
         along = rounding.at("intermediate", heads)

@@ -1,5 +1,7 @@
 """The pieces that architectures are written with."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from layerdiff.errors import InputError
@@ -36,12 +38,20 @@ class Builder:
         return Graph(self._nodes.values())
 
     def stem(self, hugging_face: str, gguf: str) -> str:
-        """The file's name for a module; `{}` stands for the layer. Base models are saved without the first part."""
+        """The file's name for a module; `{}` stands for the layer. Base and multimodal models have other prefixes."""
         if self.from_gguf:
             return gguf.format(self.layer)
         stem = hugging_face.format(self.layer)
         bare = stem.partition(".")[2]
-        return bare if f"{bare}.weight" in self.store.tensors else stem
+        forms = (bare, f"language_model.{stem}", f"model.language_model.{bare}", f"language_model.{bare}")
+        return next((each for each in forms if self.has(f"{each}.weight")), stem)
+
+    def enter_language_model(self) -> None:
+        """Go on with the text settings of a multimodal model. The others do not bear on text."""
+        text = self.config.get("text_config") or {}
+        if not isinstance(text, dict):
+            raise self.config.refusal("text_config")
+        self.config = Config(text, f"{self.config.origin} (text_config)")
 
     def has(self, name: str) -> bool:
         return name in self.store.tensors
@@ -70,29 +80,57 @@ class Builder:
     def linear(
         self, role: str, stem: str, source: str, width: int, *, bias: bool, heads: int = 0, transposed: bool = False
     ) -> str:
+        return self.add(role, self._product(stem, source, width, bias, transposed), source, width=width, heads=heads)
+
+    def projections(
+        self,
+        parts: Mapping[str, tuple[int, int]],
+        stems: Sequence[str],
+        source: str,
+        *,
+        bias: bool,
+        transposed: bool = False,
+    ) -> list[str]:
+        """A node for each role of `parts`, which gives its width and heads. A single stem holds all, in order."""
+        if len(stems) > 1:
+            return [
+                self.linear(role, stem, source, width, bias=bias, heads=heads, transposed=transposed)
+                for stem, (role, (width, heads)) in zip(stems, parts.items(), strict=True)
+            ]
+        whole = self._product(stems[0], source, sum(width for width, _ in parts.values()), bias, transposed)
+        names, first = [], 0
+        for role, (width, heads) in parts.items():
+            weights = (replace(each, shape=(width, *each.shape[1:]), first=first) for each in whole.weights().values())
+            part = Linear(next(weights), next(weights, None))
+            names.append(self.add(role, part, source, width=width, heads=heads))
+            first += width
+        return names
+
+    def _product(self, stem: str, source: str, width: int, bias: bool, transposed: bool = False) -> Linear:
         weight = self.weight(f"{stem}.weight", width, self._nodes[source].width, transposed=transposed)
         biased = self.has(f"{stem}.bias") if self.from_gguf else bias
-        operation = Linear(weight, self.weight(f"{stem}.bias", width) if biased else None)
-        return self.add(role, operation, source, width=width, heads=heads)
+        return Linear(weight, self.weight(f"{stem}.bias", width) if biased else None)
 
-    def attention(self, queries: str, keys: str, values: str, scale: float, window: int | None = None) -> str:
+    def attention(
+        self, queries: str, keys: str, values: str, scale: float, window: int | None = None, cap: float | None = None
+    ) -> str:
         heads, width = self._nodes[queries].heads, self._nodes[queries].width
         head_map = grouped(heads, self._nodes[keys].heads)
         keys, values = self.add("k_cache", Cache(), keys), self.add("v_cache", Cache(), values)
-        scores = self.add("scores", Scores(width // heads, head_map, scale), queries, keys, width=0, heads=heads)
+        scores = self.add("scores", Scores(width // heads, head_map, scale, cap), queries, keys, width=0, heads=heads)
         probabilities = self.add("probs", Softmax(heads, window), scores)
         return self.add("attn", Mix(width // heads, head_map), probabilities, values, width=width, heads=heads)
 
     def residual(self, role: str, stream: str, branch: str) -> str:
         return self.add(role, Add(), stream, branch)
 
-    def head(self, source: str, table: Weight, tied_by_default: bool) -> str:
+    def head(self, source: str, table: Weight, tied_by_default: bool, cap: float | None = None) -> str:
         stem = self.stem("lm_head", "output")
         tied = self.config.get("tie_word_embeddings", tied_by_default)
         # Where a file holds a head of its own, transformers and llama.cpp both use it, whatever the config says.
-        if self.has(f"{stem}.weight") or not (tied or self.from_gguf):
-            return self.linear("logits", stem, source, table.shape[0], bias=False)
-        return self.add("logits", Linear(table), source, width=table.shape[0])
+        own = self.has(f"{stem}.weight") or not (tied or self.from_gguf)
+        product = self._product(stem, source, table.shape[0], bias=False) if own else Linear(table)
+        return self.add("logits", replace(product, cap=cap), source, width=table.shape[0])
 
     def activation(self, key: str, default: str) -> str:
         name: Any = self.config.get(key, default)

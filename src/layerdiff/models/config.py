@@ -36,6 +36,7 @@ _INERT = frozenset(
         "gradient_checkpointing",
         "chunk_size_feed_forward",
         "attn_implementation",
+        "experts_implementation",
         "tokenizer_class",
         "finetuning_task",
         "prefix",
@@ -90,12 +91,21 @@ class Config:
         self._read.add(key)
         return self.values.get(key, default)
 
+    def assume(self, **defaults: Any) -> None:
+        """An architecture's values for the settings that the file leaves out."""
+        self.values = defaults | self.values
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key)
         value = default if value is None else value
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise InputError(f"{self.origin}: {key} is {value!r}, where a number is needed. Correct the config.")
         return float(value)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        if not (value := self.number(key, default)):
+            raise InputError(f"{self.origin}: {key} is 0, where a positive number is needed. Correct the config.")
+        return value
 
     def size(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)

@@ -10,6 +10,7 @@ from typing import Any
 from layerdiff.errors import InputError
 from layerdiff.models.config import Config
 from layerdiff.weights.safetensors_file import read_safetensors
+from layerdiff.weights.stacks import with_slices
 from layerdiff.weights.store import Store
 from layerdiff.weights.tensor import StoredTensor
 
@@ -43,7 +44,7 @@ def open_files(model: str | os.PathLike[str]) -> ModelFiles:
         from layerdiff.weights.gguf_file import read_gguf
 
         file = read_gguf(path)
-        return ModelFiles(path, gguf_config(file, str(path)), Store(file.tensors), file.metadata)
+        return ModelFiles(path, gguf_config(file, str(path)), Store(with_slices(file.tensors)), file.metadata)
     if isinstance(model, str) and _HUB_ID.fullmatch(model) and path.suffix != ".gguf":
         return _open_hub(model)
     raise InputError(f"The model {model} does not exist. Pass a Hugging Face id, a model folder or a GGUF file.")
@@ -79,7 +80,7 @@ def _open_folder(folder: Path) -> ModelFiles:
         if not shard.is_file():
             raise InputError(f"The shard {shard} is missing. Copy or download the model again.")
         tensors |= read_safetensors(shard)
-    return ModelFiles(folder, config, Store(tensors))
+    return ModelFiles(folder, config, Store(with_slices(tensors)))
 
 
 def _open_hub(model_id: str) -> ModelFiles:

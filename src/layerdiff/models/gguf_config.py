@@ -16,7 +16,24 @@ _NAMES = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
     "attention.sliding_window": "sliding_window",
+    "attention.sliding_window_pattern": "sliding_window_pattern",
     "rope.freq_base": "rope_theta",
+    "rope.freq_base_swa": "rope_local_base_freq",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+_SCALING_NAMES = {
+    "yarn": {
+        "yarn_attn_factor": "attention_factor",
+        "yarn_beta_fast": "beta_fast",
+        "yarn_beta_slow": "beta_slow",
+        "yarn_ext_factor": "extrapolation_factor",
+        "yarn_truncate": "truncate",
+    },
+    "longrope": {"attn_factor": "attention_factor"},
 }
 _GPT2_NAMES = {
     "context_length": "n_positions",
@@ -44,17 +61,38 @@ def gguf_config(file: GgufFile, origin: str) -> Config:
         for key in ("attention.value_length", "rope.dimension_count"):
             if rest.get(key) == head_size:
                 del rest[key]
+        if "rope.dimension_count" in rest:
+            values["partial_rotary_factor"] = own.size("rope.dimension_count") / head_size
+            del rest["rope.dimension_count"]
         if architecture != "gpt2":
             values["head_dim"] = head_size
-    for key in ("vocab_size", "rope.scaling.original_context_length", "rope.scaling.finetuned"):
+    for key in ("vocab_size", "rope.scaling.finetuned"):
         rest.pop(key, None)
     if rest.get("attention.causal"):
         del rest["attention.causal"]
     elif "attention.causal" in rest:
         raise own.refusal("attention.causal")
-    kind, factor = rest.pop("rope.scaling.type", "linear"), rest.pop("rope.scaling.factor", 0)
-    if kind != "none" and (factor or kind != "linear"):
-        values["rope_scaling"] = {"rope_type": kind, "factor": factor}
+    if isinstance(rest.get("attention.sliding_window_pattern"), list):
+        pattern = rest.pop("attention.sliding_window_pattern")
+        values["layer_types"] = ["sliding_attention" if each else "full_attention" for each in pattern]
+    values |= _take_scaling(rest, "rope_factors_long.weight" in file.tensors)
 
     names = _NAMES | _GPT2_NAMES if architecture == "gpt2" else _NAMES
     return Config(values | {names.get(key, prefix + key): value for key, value in rest.items()}, origin)
+
+
+def _take_scaling(keys: dict[str, Any], has_long_factors: bool) -> dict[str, Any]:
+    """The settings of RoPE's scaling, which are removed from `keys`."""
+    kind, factor = str(keys.pop("rope.scaling.type", "linear")), keys.pop("rope.scaling.factor", 0)
+    length = keys.pop("rope.scaling.original_context_length", None)
+    if has_long_factors:
+        kind, scaling = "longrope", {"attention_factor": 1.0}
+    elif kind != "none" and (factor or kind != "linear"):
+        scaling = {"factor": factor}
+    else:
+        return {}
+    for key, name in _SCALING_NAMES.get(kind, {}).items():
+        if f"rope.scaling.{key}" in keys:
+            scaling[name] = keys.pop(f"rope.scaling.{key}")
+    original = length or keys.get("context_length") if kind in _SCALING_NAMES else None
+    return {"rope_scaling": {"rope_type": kind, **scaling}, "original_max_position_embeddings": original}

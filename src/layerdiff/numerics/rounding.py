@@ -50,6 +50,10 @@ class Rounding:
         """Values that were stored in `number_format`, or printed to a multiple of `step`."""
         return values
 
+    def spread(self, values: Array) -> Array | None:
+        """How far rounding has moved each of the values, `[rows, width]`. None where lanes are not draws."""
+        return None
+
 
 EXACT = Rounding()
 
@@ -115,6 +119,13 @@ class Noise(Rounding):
         relative, absolute = self.storage_error(number_format, step)
         values = self._jitter(values, relative)
         return self._add(values, np.float32(absolute)) if absolute else values
+
+    def spread(self, values: Array) -> Array | None:
+        # A value's own few draws can all be small by chance, so its row's and its own rounding set a floor.
+        variance = np.square(values[1:] - values[0]).mean(axis=0)
+        floor = variance.mean(axis=-1, keepdims=True) + np.square(self.precision.working.spread * values[0])
+        spread: Array = np.sqrt(np.maximum(variance, floor))
+        return spread
 
     def storage_error(self, number_format: Format, step: float) -> tuple[float, float]:
         """The relative and the absolute standard deviation that storing or printing adds."""

@@ -4,7 +4,8 @@ import re
 
 _ROLES = (
     *("attn_norm", "q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache", "scores", "probs"),
-    *("attn", "attn_out", "attn_residual", "ffn_norm", "ffn_gate", "ffn_up", "ffn_act", "ffn_out", "out"),
+    *("attn", "attn_out", "attn_post_norm", "attn_residual", "ffn_norm", "router", "experts", "expert_weights"),
+    *("ffn_gate", "ffn_up", "ffn_act", "ffn_out", "ffn_post_norm", "out"),
 )
 _OUTSIDE_LAYERS = {"embed": (-1, 0)} | {
     name: (1 << 30, index) for index, name in enumerate(("final_norm", "logits", "token_probs", "next_token"))

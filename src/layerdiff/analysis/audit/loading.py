@@ -3,7 +3,7 @@
 import os
 
 from layerdiff.errors import InputError
-from layerdiff.models.architectures import build_graph, find_architecture
+from layerdiff.models.architectures import build_graph
 from layerdiff.models.builder import Builder
 from layerdiff.models.files import open_files
 from layerdiff.models.model import Model
@@ -23,11 +23,4 @@ def load_converted(model: str | os.PathLike[str]) -> tuple[Model, bool]:
     try:
         return Model(str(model), files, build_graph(files)), True
     except InputError:
-        build = find_architecture(files)
-        if build is None:
-            raise
-    builder = _LenientBuilder(files.config, files.store, files.is_gguf)
-    build(builder)
-    files.config.require("quantization_config", None)
-    files.config.refuse_unread()
-    return Model(str(model), files, builder.graph()), False
+        return Model(str(model), files, build_graph(files, _LenientBuilder)), False

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from layerdiff.capturing.transformers.attention import by_token, watch_attention
 from layerdiff.capturing.transformers.session import Session
 from layerdiff.capturing.transformers.stock import is_stock
 from layerdiff.errors import InputError
+from layerdiff.models.architectures import architectures
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ _DECODER = _Layout(
     (
         ("input_layernorm", "", "attn_norm"),
         *((f"self_attn.{role}_proj", "", role) for role in "qkv"),
+        ("self_attn.qkv_proj", "", "q k v"),
         *((f"self_attn.{role}", "", role) for role in ("q_norm", "k_norm")),
         ("self_attn.o_proj", "attn", ""),
     ),
@@ -47,10 +49,21 @@ _DECODER = _Layout(
         ("post_attention_layernorm", "attn_residual", "ffn_norm"),
         ("mlp.gate_proj", "", "ffn_gate"),
         ("mlp.up_proj", "", "ffn_up"),
+        ("mlp.gate_up_proj", "", "ffn_gate ffn_up"),
         ("mlp.down_proj", "ffn_act", ""),
+        ("mlp.gate", "", "router"),
         ("mlp", "", "ffn_out"),
     ),
     rotary=True,
+)
+_GEMMA = replace(
+    _DECODER,
+    feed_forward_taps=(
+        ("post_attention_layernorm", "", "attn_post_norm"),
+        ("pre_feedforward_layernorm", "attn_residual", "ffn_norm"),
+        *_DECODER.feed_forward_taps[1:],
+        ("post_feedforward_layernorm", "", "ffn_post_norm"),
+    ),
 )
 _GPT2 = _Layout(
     "h",
@@ -65,7 +78,13 @@ _GPT2 = _Layout(
     ),
     rotary=False,
 )
-_LAYOUTS = {"gpt2": _GPT2, **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _DECODER)}
+_LAYOUTS = {
+    "gpt2": _GPT2,
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "gemma3": replace(_GEMMA, layers="language_model.layers", final_norm="language_model.norm"),
+}
+"""Any other architecture that has a graph names its modules as Llama does."""
 
 
 @contextmanager
@@ -73,13 +92,13 @@ def instrumented(model: Any, path: Path) -> Iterator[None]:
     # A compiled model or an adapter wraps the transformers model.
     modules = model.modules() if isinstance(model, Module) else ()
     whole: Any = next((each for each in modules if isinstance(each, transformers.PreTrainedModel)), None)
-    if whole is None or whole.config.model_type not in _LAYOUTS:
+    if whole is None or whole.config.model_type not in architectures():
         raise InputError(
-            f"capture_model takes a transformers model of one of these types: {', '.join(_LAYOUTS)}. "
+            f"capture_model takes a transformers model of one of these types: {', '.join(architectures())}. "
             "Record any other with layerdiff.Recorder."
         )
     with closing(Session(whole, path)) as session, ExitStack() as undo:
-        _Hooks(session, _LAYOUTS[whole.config.model_type], undo).attach(whole)
+        _Hooks(session, _LAYOUTS.get(whole.config.model_type, _DECODER), undo).attach(whole)
         yield
 
 
@@ -90,6 +109,8 @@ class _Hooks:
         self.session, self.layout, self.undo = session, layout, undo
         self.stock_layers: set[int] = set()
         self.hook_count = 0
+        self.shares: dict[str, int] = {}
+        """Of the columns of a fused projection, where they are not equal."""
 
     def attach(self, whole: Any) -> None:
         session, base = self.session, whole.base_model
@@ -97,12 +118,14 @@ class _Hooks:
 
         def begin(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
             given = dict(zip(parameters, arguments, strict=False)) | options
-            session.layer, session.attention = None, str(base.config._attn_implementation)
+            session.layer, session.attention = None, str(text._attn_implementation)
             session.begin_call(given.get("input_ids"), given.get("attention_mask"), _cache_among(given.values()))
 
+        text = base.config.get_text_config()
+        self.shares["q"] = text.num_attention_heads // getattr(text, "num_key_value_heads", text.num_attention_heads)
         self.before(base, begin)
         attentions = set()
-        for index, layer in enumerate(getattr(base, self.layout.layers)):
+        for index, layer in enumerate(base.get_submodule(self.layout.layers)):
             attentions.add(self.attach_layer(index, layer))
         self.attach_attention_functions(attentions)
         self.tap(base, self.layout.final_norm, "", "final_norm", None, None)
@@ -138,6 +161,8 @@ class _Hooks:
             for tap in taps:
                 self.tap(layer, *tap, index, late)
         self.attach_attention(attention)
+        if experts := dict(layer.named_modules()).get("mlp.experts"):
+            self.before(experts, self.hold_choice)
         self.after(layer, leave)
         return attention
 
@@ -189,6 +214,12 @@ class _Hooks:
         call = partial(function, query, key, value, *rest, **options)
         return watch_attention(self.session, self.layout.rotary, (query, key, value), rest[0] if rest else None, call)
 
+    def hold_choice(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        """The ids and the weights that the experts are given, after their input."""
+        tensors = [each for each in (*arguments, *options.values()) if isinstance(each, Tensor)]
+        for each in tensors[1:3]:
+            self.session.hold("expert_weights" if each.is_floating_point() else "experts", each)
+
     def record_logits(self, output: Any, options: dict[str, Any]) -> None:
         session = self.session
         logits = output.logits if hasattr(output, "logits") else next(each for each in output if each.ndim > 1)
@@ -233,15 +264,16 @@ class _Hooks:
             self.undo.callback(module.register_forward_hook(take_output).remove)
 
     def hold(self, roles: str, values: Any, replace: bool = True) -> None:
-        """Several roles share the columns equally."""
+        """Several roles share the columns."""
         tensor, session = values[0] if isinstance(values, tuple) else values, self.session
         if tensor.ndim == 4 and tensor.shape[1] != session.count:
             tensor = by_token(tensor)
         if " " not in roles:
             session.hold(roles, tensor, replace=replace)
             return
-        names = roles.split()
-        for role, part in zip(names, tensor.reshape(session.count, -1).chunk(len(names), -1), strict=True):
+        shares, rows = {role: self.shares.get(role, 1) for role in roles.split()}, tensor.reshape(session.count, -1)
+        widths = [rows.shape[1] * share // sum(shares.values()) for share in shares.values()]
+        for role, part in zip(shares, rows.split(widths, -1), strict=True):
             session.hold(role, part, replace=replace)
 
     def before(self, module: Module, hook: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> None:

@@ -24,7 +24,7 @@ def find_architecture(files: ModelFiles) -> Callable[[Builder], None] | None:
     return None
 
 
-def build_graph(files: ModelFiles) -> Graph:
+def build_graph(files: ModelFiles, kind: type[Builder] = Builder) -> Graph:
     config = files.config
     build = find_architecture(files)
     if build is None:
@@ -33,8 +33,8 @@ def build_graph(files: ModelFiles) -> Graph:
             f"Use a model of one of these: {', '.join(architectures())}."
         )
     config.require("quantization_config", None)
-    config.get("max_position_embeddings")  # with RoPE it is advice, not maths
-    builder = Builder(config, files.store, files.is_gguf)
+    builder = kind(config, files.store, files.is_gguf)
     build(builder)
-    config.refuse_unread()
+    builder.config.get("max_position_embeddings")  # with RoPE it is advice, not maths
+    builder.config.refuse_unread()
     return builder.graph()

@@ -1,8 +1,6 @@
 """GPT-2."""
 
-from dataclasses import replace
-
-from layerdiff.graph.operations import Activation, Embed, Linear, Norm
+from layerdiff.graph.operations import Activation, Embed, Norm
 from layerdiff.models.builder import Builder
 
 
@@ -28,14 +26,6 @@ def build(builder: Builder) -> None:
     def linear(role: str, name: str, source: str, size: int) -> str:
         return builder.linear(role, name, source, size, bias=True, transposed=transposed)
 
-    def part_of_fused(index: int, source: str) -> str:
-        name = stem("attn.c_attn", "attn_qkv")
-        weight = builder.weight(f"{name}.weight", 3 * width, width, transposed=transposed)
-        bias = builder.weight(f"{name}.bias", 3 * width)
-        first = index * width
-        part = Linear(replace(weight, shape=(width, width), first=first), replace(bias, shape=(width,), first=first))
-        return builder.add("qkv"[index], part, source, width=width, heads=heads)
-
     vocabulary, length = config.size("vocab_size", 50257), config.size("n_positions", 1024)
     table = builder.weight(builder.stem("transformer.wte", "token_embd") + ".weight", vocabulary, width)
     positions = builder.weight(builder.stem("transformer.wpe", "position_embd") + ".weight", length, width)
@@ -43,7 +33,8 @@ def build(builder: Builder) -> None:
     for layer in range(config.size("n_layer", 12)):
         builder.layer = layer
         normal = norm("attn_norm", stem("ln_1", "attn_norm"), stream)
-        queries, keys, values = (part_of_fused(index, normal) for index in range(3))
+        parts, fused = dict.fromkeys("qkv", (width, heads)), [stem("attn.c_attn", "attn_qkv")]
+        queries, keys, values = builder.projections(parts, fused, normal, bias=True, transposed=transposed)
         mixed = builder.attention(queries, keys, values, scale / (layer + 1) if by_layer else scale)
         branch = linear("attn_out", stem("attn.c_proj", "attn_output"), mixed, width)
         stream = builder.residual("attn_residual", stream, branch)

@@ -1,22 +1,26 @@
-"""Llama, SmolLM and Mistral."""
+"""Llama and SmolLM. In GGUF files, Mistral and Mixtral are Llamas too."""
 
 from layerdiff.models.builder import Builder
-from layerdiff.models.decoder import build_decoder
+from layerdiff.models.decoder import Decoder, read_head_size
+from layerdiff.models.mixture import Mixture
+from layerdiff.models.rope_config import read_rope
+from layerdiff.models.windows import read_window
 
 
 def build(builder: Builder) -> None:
     config = builder.config
-    mistral = config.get("model_type") == "mistral"
-    # Llama has no window, so there the setting stays unread and is refused.
-    windowed = (mistral or builder.from_gguf) and config.get("sliding_window", 4096 if mistral else None)
-    window = config.size("sliding_window", 4096) if windowed else None
-    attention_bias = not mistral and bool(config.get("attention_bias"))
-    build_decoder(
+    # Llama has no window and no experts, so there those settings stay unread and are refused.
+    window = read_window(config) if builder.from_gguf else None
+    sparse = builder.from_gguf and config.get("num_local_experts")
+    mixture = Mixture.read(config, "intermediate_size", renormalised=True) if sparse else None
+    # llama.cpp's converter reorders the rows of Q and K so that pairs are neighbours.
+    rope = read_rope(builder, read_head_size(config), "adjacent" if builder.from_gguf else "halves")
+    Decoder(
         builder,
         window=lambda layer: window,
-        # llama.cpp's converter reorders the rows of Q and K so that pairs are neighbours.
-        pairing="adjacent" if builder.from_gguf else "halves",
-        qkv_bias=attention_bias,
-        output_bias=attention_bias,
-        feed_forward_bias=not mistral and bool(config.get("mlp_bias")),
-    )
+        rope=lambda layer: rope,
+        mixture=lambda layer: mixture,
+        qkv_bias=bool(config.get("attention_bias")),
+        output_bias=bool(config.get("attention_bias")),
+        feed_forward_bias=bool(config.get("mlp_bias")),
+    ).build()

@@ -1,5 +1,11 @@
 """Mistral."""
 
-from layerdiff.models.architectures.llama import build
+from layerdiff.models.builder import Builder
+from layerdiff.models.decoder import Decoder
+from layerdiff.models.windows import read_window
 
-__all__ = ["build"]
+
+def build(builder: Builder) -> None:
+    builder.config.assume(sliding_window=4096)
+    window = read_window(builder.config)
+    Decoder(builder, window=lambda layer: window).build()

@@ -2,10 +2,11 @@
 
 from layerdiff.models.architectures.qwen2 import read_windows
 from layerdiff.models.builder import Builder
-from layerdiff.models.decoder import build_decoder
+from layerdiff.models.decoder import Decoder
 
 
 def build(builder: Builder) -> None:
-    bias = bool(builder.config.get("attention_bias"))
-    window = read_windows(builder.config)
-    build_decoder(builder, window=window, qkv_bias=bias, output_bias=bias, head_norms=True, default_head_size=128)
+    config = builder.config
+    config.assume(head_dim=128)
+    bias = bool(config.get("attention_bias"))
+    Decoder(builder, window=read_windows(config), qkv_bias=bias, output_bias=bias, head_norms=True).build()
