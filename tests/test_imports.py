@@ -14,6 +14,7 @@ SOURCE = Path(layerdiff.__file__).parent
 # A part may import those in its own row and in the rows above.
 LAYERS = [
     {"errors", "finding", "progress", "demo_engine"},
+    {"drafts", "limits", "untrusted"},
     {"numerics"},
     {"graph", "weights", "trace"},
     {"models", "dialects", "faults", "inputs", "capturing", "report"},

@@ -7,11 +7,12 @@ from typing import Any
 
 from layerdiff.capturing.engines import find_engine
 from layerdiff.capturing.options import EngineOptions
+from layerdiff.drafts import drafted
 from layerdiff.errors import InputError
 from layerdiff.inputs.given import Tokens, read_input
 from layerdiff.models.model import ModelSource, load_model
 from layerdiff.progress import Progress, silent
-from layerdiff.trace.recorder import prepare_folder
+from layerdiff.trace.recorder import check_replaceable, mark_stopped
 
 
 @dataclass(frozen=True)
@@ -45,5 +46,9 @@ def capture(
     loaded = load_model(model)
     run = read_input(loaded, tokens, prompt, length).run_or_default(loaded)
     path = Path(output).expanduser()
-    prepare_folder(path)
-    return Capture(path, runner.capture(loaded, run, path, options, progress))
+    check_replaceable(path)
+    with drafted(path) as draft:
+        crash = runner.capture(loaded, run, draft, options, progress)
+        if crash:
+            mark_stopped(draft, f"the engine crashed: {crash}")
+    return Capture(path, crash)

@@ -1,9 +1,9 @@
 """Write a trace in another format."""
 
 import os
-import tempfile
 from pathlib import Path
 
+from layerdiff.drafts import drafted
 from layerdiff.errors import InputError
 from layerdiff.trace.reading import TraceSource, read_trace
 from layerdiff.trace.renaming import Names, rename
@@ -20,10 +20,6 @@ def convert(source: TraceSource, destination: str | os.PathLike[str], *, names: 
     if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} exists, and convert overwrites nothing. Remove it, or choose another name.")
     (trace,) = rename([read_trace(source)], names)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # It appears whole or not at all.
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".layerdiff-") as scratch:
-        draft = Path(scratch) / "draft"
+    with drafted(path) as draft:
         _WRITERS[path.suffix.lower()](trace, draft)
-        draft.replace(path)
     return path

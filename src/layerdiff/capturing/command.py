@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from layerdiff.capturing.child import running
 from layerdiff.errors import InputError
 from layerdiff.graph.run import Run
 from layerdiff.inputs.given import format_tokens
@@ -64,7 +65,8 @@ def run_command(command: Command, run: Run, folder: Path, progress: Progress) ->
     progress(f"Running {Path(arguments[0]).name}", 0)
     with (folder / _LOG).open("w+b") as log:
         try:
-            status = subprocess.call(arguments, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            with running(arguments, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
+                status = process.wait()
         except OSError as error:
             raise InputError(
                 f"Cannot run {arguments[0]!r}: {error.strerror}. Give a program and its arguments as separate words."

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from layerdiff.cli import commands
-from layerdiff.cli.failure import guarded
+from layerdiff.cli.failure import exiting_on_signals, guarded
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,4 +39,5 @@ def build_app() -> typer.Typer:
 
 @guarded
 def main(arguments: Sequence[str] | None = None) -> None:
-    build_app()(arguments, prog_name="layerdiff")
+    with exiting_on_signals():
+        build_app()(arguments, prog_name="layerdiff")

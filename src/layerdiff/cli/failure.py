@@ -2,10 +2,12 @@
 
 import functools
 import os
+import signal
 import sys
 import traceback
-from collections.abc import Callable
-from typing import NoReturn, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn, ParamSpec, TextIO, TypeVar
 
 import typer
 
@@ -16,6 +18,9 @@ BAD_INPUT = 2
 INTERNAL_ERROR = 70  # EX_SOFTWARE
 INTERRUPTED = 130
 BROKEN_PIPE = 141
+
+_ENDING = ("SIGTERM", "SIGHUP", "SIGQUIT")
+_LONGEST_MESSAGE = 2000  # it may quote a file
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -31,7 +36,7 @@ def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
         except (KeyboardInterrupt, typer.Abort):
             sys.exit(INTERRUPTED)
         except BrokenPipeError:
-            silence_stdout()
+            _silence(sys.stdout)
             sys.exit(BROKEN_PIPE)
         except InputError as error:
             _fail(str(error), BAD_INPUT)
@@ -41,17 +46,45 @@ def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
         except MemoryError:
             _fail("Out of memory. Use a shorter input, or record fewer tensors.", BAD_INPUT)
         except Exception:
-            traceback.print_exc()
-            _fail("layerdiff itself failed, which says nothing about the engine. Please report this.", INTERNAL_ERROR)
+            message = "layerdiff itself failed, which says nothing about the engine. Please report this."
+            _fail(message, INTERNAL_ERROR, traceback.format_exc())
 
     return run
 
 
-def silence_stdout() -> None:
-    """After the reader has gone, keep Python's last flush from failing too."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Makes a request to end unwind as Ctrl-C does, so that drafts are removed and child processes stopped."""
+    # A signal that is ignored, as under nohup, stays so.
+    handled = [each for each in signal.Signals if each.name in _ENDING and signal.getsignal(each) is signal.SIG_DFL]
+    for each in handled:
+        signal.signal(each, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for each in handled:
+            signal.signal(each, signal.SIG_DFL)
 
 
-def _fail(message: str, status: int) -> NoReturn:
-    print("error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+@contextmanager
+def reader_may_leave() -> Iterator[None]:
+    """`| head` must change neither the files nor the status."""
+    try:
+        yield
+    except BrokenPipeError:
+        _silence(sys.stdout)
+
+
+def _silence(stream: TextIO) -> None:
+    """Keeps Python's last flush from failing too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _fail(message: str, status: int, details: str = "") -> NoReturn:
+    text = f"{details}error: {printable(message):.{_LONGEST_MESSAGE}}\n"
+    for stream, rest in ((sys.stdout, ""), (sys.stderr, text)):
+        try:
+            print(rest, end="", file=stream, flush=True)
+        except OSError:
+            _silence(stream)
     sys.exit(status)

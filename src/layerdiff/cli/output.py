@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from layerdiff.cli.failure import guarded, silence_stdout
+from layerdiff.cli.failure import guarded, reader_may_leave
 from layerdiff.finding import Report
 from layerdiff.progress import Progress, silent
 from layerdiff.report.files import check_report_paths, save_reports
@@ -55,8 +55,8 @@ def progress_bar() -> Iterator[Progress]:
 def finish(report: Report, paths: Sequence[Path] | None, status: int | None = None) -> NoReturn:
     """Print the report, write its files and exit, by default with its verdict's status."""
     try:
-        print_report(report)
-    except BrokenPipeError:  # `| head` must change neither the files nor the status
-        silence_stdout()
-    save_reports(report, paths)
+        with reader_may_leave():
+            print_report(report)
+    finally:
+        save_reports(report, paths)
     sys.exit(report.exit_status if status is None else status)

@@ -3,6 +3,7 @@
 import numpy as np
 from tokenizers import Tokenizer
 
+from layerdiff import limits
 from layerdiff.errors import InputError
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
@@ -39,6 +40,7 @@ def default_run(model: Model, length: int | None = None) -> Run:
         length = min(DEFAULT_LENGTH, model.longest_input or DEFAULT_LENGTH)
     if length < 1:
         raise InputError(f"--length is {length}. Ask for at least one token.")
+    limits.TOKENS.check(length, "--length")
     generator = np.random.default_rng(0)
     tokenizer = find_tokenizer(model.files)
     tokens = _text_tokens(tokenizer, length, generator) if tokenizer else []

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from layerdiff import limits
 from layerdiff.errors import InputError
 from layerdiff.graph.run import Run
 from layerdiff.inputs.default import default_run
@@ -50,6 +51,7 @@ def parse_tokens(tokens: Tokens) -> Run:
         calls = _from_text(tokens) if isinstance(tokens, str) else _from_sequence(tokens)
         if not any(calls):
             raise InputError(f"--tokens holds no ids. {_EXAMPLE}")
+        limits.TOKENS.check(sum(map(len, calls)), "--tokens")
         return Run.from_calls([call for call in calls if call])
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"--tokens holds something other than token ids. {_EXAMPLE}") from None
@@ -61,7 +63,7 @@ def format_tokens(run: Run) -> str:
 
 def _from_text(text: str) -> list[list[int]]:
     """Also takes what Python, NumPy and PyTorch print. `[[1, 2], [3]]` is two calls."""
-    text = re.sub(r"\b(tensor|array)\(", "", re.sub(r"\]\s*,?\s*\[", ";", text))
+    text = re.sub(r"\b(tensor|array)\(", "", re.sub(r"\]\s*+,?\s*+\[", ";", text))
     calls = [re.findall(r"[^\s,\[\](){}]+", call) for call in text.split(";")]
     for word in (word for call in calls for word in call):
         if not re.fullmatch(r"-?[0-9]+", word):
@@ -81,4 +83,5 @@ def _encode(model: Model, prompt: str) -> Run:
     ids = load_tokenizer(model.files).encode(prompt).ids
     if not ids:
         raise InputError("--prompt is empty. Give some text, or leave it out.")
+    limits.TOKENS.check(len(ids), "--prompt")
     return Run.from_calls([ids])

@@ -1,21 +1,21 @@
 """Finds a model's files, and opens their config and the index of their tensors."""
 
-import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from layerdiff.errors import InputError
 from layerdiff.models.config import Config
+from layerdiff.untrusted import parse_json, parsing, read_whole
 from layerdiff.weights.safetensors_file import read_safetensors
 from layerdiff.weights.stacks import with_slices
 from layerdiff.weights.store import Store
 from layerdiff.weights.tensor import StoredTensor
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_HUB_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,10 @@ def open_files(model: str | os.PathLike[str]) -> ModelFiles:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise InputError(f"{path} is missing. Pass the folder that holds the whole model.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Correct it or download it again.") from None
+    if not path.exists():
+        raise InputError(f"{path} is missing. Pass the folder that holds the whole model, or a GGUF file itself.")
+    with parsing(path, "valid JSON", "Correct it or download it again."):
+        content = parse_json(read_whole(path), path)
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object. Correct it or download it again.")
     return content
@@ -68,7 +66,7 @@ def _open_folder(folder: Path) -> ModelFiles:
     if (folder / "model.safetensors").exists():
         shards = [folder / "model.safetensors"]
     elif index.exists():
-        shards = sorted({folder / Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()})
+        shards = _listed_shards(index)
     else:
         shards = sorted(folder.glob("*.safetensors"))
     if not shards:
@@ -83,21 +81,20 @@ def _open_folder(folder: Path) -> ModelFiles:
     return ModelFiles(folder, config, Store(with_slices(tensors)))
 
 
+def _listed_shards(index: Path) -> list[Path]:
+    with parsing(index, "an index of shards", "Download it again."):
+        names = sorted(set(read_json(index)["weight_map"].values()))
+        for name in names:
+            if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+                raise InputError(f"{index} lists {name!r:.200}, which is outside its folder. Correct the index.")
+        return [index.parent / name for name in names]
+
+
 def _open_hub(model_id: str) -> ModelFiles:
-    import huggingface_hub
+    from layerdiff.models import hub
 
     # A cached model needs no network, and a check must not change with the next upload.
-    cached = huggingface_hub.try_to_load_from_cache(model_id, "config.json")
-    if isinstance(cached, str):
-        try:
-            return _open_folder(Path(cached).parent)
-        except InputError:
-            pass  # only a part of it is cached
-    try:
-        folder = huggingface_hub.snapshot_download(model_id, allow_patterns=_HUB_FILES, ignore_patterns="*/*")
-    except Exception as error:  # the hub's errors come from several libraries and share no base class
-        raise InputError(
-            f"{model_id} is not a file or folder here, and could not be fetched from Hugging Face "
-            f"({type(error).__name__}). Check the spelling and the network; for a gated model, run `hf auth login`."
-        ) from error
-    return _open_folder(Path(folder))
+    if cached := hub.cached_folder(model_id):
+        with suppress(InputError):  # only a part of it is cached
+            return _open_folder(cached)
+    return _open_folder(hub.download(model_id))

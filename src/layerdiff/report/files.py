@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection, Iterable
 from copy import copy
 from pathlib import Path
 
+from layerdiff.drafts import drafted
 from layerdiff.errors import InputError
 from layerdiff.finding import Report
 from layerdiff.report.html import to_html
 from layerdiff.report.json_format import from_json, to_json
 from layerdiff.report.markdown import to_markdown
 from layerdiff.report.provenance import stamp
+from layerdiff.untrusted import read_whole
 
 ReportPaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
@@ -45,15 +47,9 @@ def save_reports(report: Report, paths: ReportPaths) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """The file appears whole or not at all."""
-    target = path.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".layerdiff-{os.getpid()}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with drafted(path.resolve()) as draft:
+        # A file name that is not UTF-8, or an escape in someone's JSON, can hold half a surrogate pair.
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def read_report(path: str | os.PathLike[str]) -> Report:
@@ -62,4 +58,4 @@ def read_report(path: str | os.PathLike[str]) -> Report:
     if not file.is_file():
         problem = "is not a file" if file.exists() else "does not exist"
         raise InputError(f"The report {path} {problem}. Pass a .json file from --report.")
-    return from_json(file.read_bytes(), str(path))
+    return from_json(read_whole(file), str(path))

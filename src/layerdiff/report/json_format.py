@@ -9,6 +9,7 @@ from typing import Any
 
 from layerdiff.errors import InputError
 from layerdiff.finding import Report
+from layerdiff.untrusted import parse_json, parsing
 
 SCHEMA = 1
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -20,13 +21,11 @@ def to_json(report: Report) -> str:
 
 def from_json(text: str | bytes, origin: str = "The text") -> Report:
     """Keys that this version does not know are passed over."""
-    try:
-        content = json.loads(text)
+    with parsing(origin, "a layerdiff report", "Pass a .json file from --report."):
+        content = parse_json(text.encode() if isinstance(text, str) else text, origin)
         if content["schema"] != SCHEMA:
             raise InputError(f"{origin} has report schema {content['schema']!r}. Upgrade layerdiff to read it.")
         report: Report = _typed(Report, {"summary": "", **content})
-    except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
-        raise InputError(f"{origin} is not a layerdiff report ({error!r}). Pass a .json file from --report.") from None
     return report
 
 

@@ -1,19 +1,19 @@
 """NumPy's `.npy` format, in a file or inside another. Arrays of objects are refused, never unpickled."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO
 
 import numpy as np
 
-from layerdiff.errors import InputError
 from layerdiff.numerics.formats import STORAGE, Array, widen
 from layerdiff.trace.file_values import FileValues
 from layerdiff.trace.trace import Record
+from layerdiff.untrusted import parsing
 
-NPY_DAMAGE = (ValueError, EOFError, SyntaxError, TokenError)
+_KIND = "an .npy file of plain numbers"
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,15 @@ class NpyHeader:
     """The data is row-major and little-endian."""
 
 
-def read_header(file: IO[bytes]) -> NpyHeader:
+def read_header(file: IO[bytes], file_size: int) -> NpyHeader:
+    """NumPy would allocate whatever the header asks for before it reads, so the size is checked here."""
     old = np.lib.format.read_magic(file) == (1, 0)
     shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
     type_name = "bfloat16" if dtype == np.dtype("V2") else dtype.name  # NumPy saves bfloat16 as two opaque bytes
     if type_name not in STORAGE and dtype.kind not in "US":
         raise ValueError(f"it holds values of type {dtype}")
+    if file.tell() + math.prod(shape) * dtype.itemsize > file_size:
+        raise ValueError(f"an array of shape {list(shape)} does not fit in its {file_size:,} bytes")
     return NpyHeader(type_name if type_name in STORAGE else None, shape, file.tell(), not fortran and dtype.isnative)
 
 
@@ -42,18 +45,13 @@ def read_values(file: IO[bytes], type_name: str) -> Array:
 
 def read_npy(path: Path) -> list[Record]:
     def load() -> Array:
-        with path.open("rb") as file:
+        with parsing(path, _KIND), path.open("rb") as file:
             return read_values(file, values.type)
 
-    try:
-        with path.open("rb") as file:
-            header = read_header(file)
-    except NPY_DAMAGE as error:
-        raise InputError(f"{path} is not an .npy file of plain numbers ({error}). Write it again.") from None
+    with parsing(path, _KIND), path.open("rb") as file:
+        header = read_header(file, path.stat().st_size)
     if header.type is None:
         return []
     values = FileValues(path, header.size, header.type, header.shape)
-    if values.end > path.stat().st_size:
-        raise InputError(f"{path} is cut short. Write it again, or remove it to check the rest.")
     reader: Callable[[], Array] = values if header.plain else load
     return [Record(path.stem, header.type, header.shape, reader)]

@@ -15,6 +15,8 @@ from layerdiff.trace.foreign.logs import read_log
 from layerdiff.trace.foreign.polygraphy import read_polygraphy
 from layerdiff.trace.foreign.tensor_files import READERS, read_tensor_files
 from layerdiff.trace.trace import Trace
+from layerdiff.trace.validation import validate
+from layerdiff.untrusted import parsing
 
 TraceSource = str | os.PathLike[str] | Mapping[str, Any] | Trace
 
@@ -30,9 +32,11 @@ def read_trace(source: TraceSource) -> Trace:
     """Open a path, or named arrays. Where the format allows, no values are read yet."""
     if isinstance(source, Trace):
         return source
-    trace = read_mapping(source) if isinstance(source, Mapping) else _read_path(Path(source).expanduser())
-    if "engine" not in trace.metadata:
-        trace = llama_orch.split_token_suffixes(trace)
+    with parsing("The mapping of arrays" if isinstance(source, Mapping) else Path(source), "a trace"):
+        trace = read_mapping(source) if isinstance(source, Mapping) else _read_path(Path(source).expanduser())
+        if "engine" not in trace.metadata:
+            trace = llama_orch.split_token_suffixes(trace)
+        validate(trace)
     names = [record.name for record in trace.records if not record.name.startswith("weights.")]
     for engine, mark in _DIALECT_MARKS.items():
         if "engine" not in trace.metadata and any(map(mark.search, names)):
@@ -80,6 +84,8 @@ def _read_file(path: Path, origin: str, run: str | None = None) -> Trace:
         raise InputError(f"{path} is not a plain file. Save the log to a file first.")
     with path.open("rb") as file:
         start = file.read(256)
+    if start.startswith(b"GGUF"):
+        raise InputError(f"{path} is a model, not a trace. Pass it as --model, or to `layerdiff audit`.")
     suffix, key = path.suffix.lower(), _FIRST_KEY.match(start)
     tokens = path if path.name.endswith(llama_debug.TOKENS) else path.with_name(path.stem + llama_debug.TOKENS)
     if tokens.is_file():

@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,9 +34,13 @@ class Recorder:
         if self.path is None:
             return
         self._staging = Staging()
-        prepare_folder(self.path)
-        self._index = (self.path / INDEX).open("w", encoding="utf-8", buffering=1)
-        self._data, self._size = (self.path / DATA).open("wb", buffering=1 << 20), 0
+        check_replaceable(self.path)
+        self.path.mkdir(parents=True, exist_ok=True)
+        # New files, since the old ones may be links, or still open in an earlier writer.
+        for name in (DATA, INDEX):
+            (self.path / name).unlink(missing_ok=True)
+        self._index = (self.path / INDEX).open("x", encoding="utf-8", buffering=1)
+        self._data, self._size = (self.path / DATA).open("xb", buffering=1 << 20), 0
         self._write({"format": FORMAT, "version": VERSION, "metadata": metadata})
         atexit.register(self.close)
 
@@ -109,8 +114,11 @@ class Recorder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close()
+        if self.path is not None and isinstance(error, Exception | KeyboardInterrupt):
+            with suppress(OSError):  # it must not hide the engine's own error
+                mark_stopped(self.path, f"the engine raised {type(error).__name__}")
 
     def _make_room(self, size: int, device: Any) -> bool:
         if device:
@@ -136,8 +144,15 @@ class Recorder:
         self._index.write("".join(json.dumps(entry) + "\n" for entry in entries))
 
 
-def prepare_folder(path: Path) -> None:
+def check_replaceable(path: Path) -> None:
     """Make sure that writing a trace at `path` can destroy nothing but an older trace."""
     if path.exists() and not is_trace_folder(path) and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} exists and is not a trace, so it was left alone. Choose another path.")
-    path.mkdir(parents=True, exist_ok=True)
+
+
+def mark_stopped(folder: Path, reason: str) -> None:
+    """Say that a trace ends early, so that no later check takes it for a whole run."""
+    if is_trace_folder(folder):
+        with (folder / INDEX).open("r+b") as index:
+            index.truncate(index.seek(index.read().rfind(b"\n") + 1))  # the last line may be unfinished
+            index.write(json.dumps({"stopped": reason}).encode() + b"\n")

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from layerdiff.capturing.child import running
 from layerdiff.capturing.llama_cpp.builds import Build, find_build
 from layerdiff.capturing.llama_cpp.compiling import bridge_for
 from layerdiff.capturing.options import EngineOptions
@@ -126,14 +127,10 @@ def _execute(
         tokens.seek(0)
         progress("Running llama.cpp", 0)
         finished = 0
-        with subprocess.Popen(command, stdin=tokens, stdout=subprocess.PIPE, stderr=log, env=environment) as process:
-            try:
-                for line in process.stdout or ():
-                    finished += line.endswith(b"captured\n")  # a build under repair prints lines of its own
-                    progress("Running llama.cpp", finished / steps)
-            except BaseException:
-                process.kill()
-                raise
+        with running(command, stdin=tokens, stdout=subprocess.PIPE, stderr=log, env=environment) as process:
+            for line in process.stdout or ():
+                finished += line.endswith(b"captured\n")  # a build under repair prints lines of its own
+                progress("Running llama.cpp", finished / steps)
         log.seek(0)
         lines = [line.strip()[:300] for line in log if line.strip()]
     return process.returncode, finished, "; ".join(lines[-3:])

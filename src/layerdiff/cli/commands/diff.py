@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from layerdiff.cli.failure import silence_stdout
+from layerdiff.cli.failure import reader_may_leave
 from layerdiff.cli.output import ReportOption, progress_bar
 from layerdiff.cli.trace_options import NamesOption
 from layerdiff.report.terminal import print_report, print_text
@@ -28,9 +28,7 @@ def command(
 
     with progress_bar() as progress:
         result = diff(*traces, atol=atol, rtol=rtol, precision=precision, names=names, report=report, progress=progress)
-    try:
+    with reader_may_leave():
         print_report(result)
         print_text(f"\n{result.tables_as_text(whole)}")
-    except BrokenPipeError:  # `| head` must not change the status
-        silence_stdout()
     sys.exit(result.exit_status)

@@ -11,7 +11,8 @@ import numpy as np
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, Array
 from layerdiff.trace.trace import Record
 
-NUMBER = r"[-+]?(?:(?:[0-9]+\.[0-9]+|\.?[0-9]+)(?:[eE][-+]?[0-9]{1,3})?|(?i:nan(?:\(\w+\))?|inf(?:inity)?))(?![\w%])"
+# Atomic: if 0.5 could also be read as 0 and .5, a row that does not match would take exponential time.
+NUMBER = r"[-+]?(?>(?:[0-9]+\.[0-9]+|\.?[0-9]+)(?:[eE][-+]?[0-9]{1,3})?|(?i:nan(?:\(\w+\))?|inf(?:inity)?))(?![\w%])"
 
 _PARTS = re.compile(r"[-+]?([0-9]*)\.?([0-9]*)(?:[eE]([-+]?[0-9]+))?")
 _TYPES = {"f16": "float16", "fp16": "float16", "float16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}

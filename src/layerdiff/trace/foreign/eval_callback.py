@@ -10,12 +10,12 @@ from layerdiff.trace.trace import Record, Trace
 
 EDGE = 3
 HEADER = re.compile(
-    r"(?:common_debug_cb_eval|ggml_debug):\s*(?P<name>.*?) = \((?P<type>\w+)\)\s*(?P<op>\w+)\((?P<sources>.*)\)"
-    r" = \{(?P<sizes>[0-9]+(?:, [0-9]+)*)\}"
+    r"(?:common_debug_cb_eval|ggml_debug):\s*+(?P<name>.{0,128}?) = \((?P<type>\w+)\)\s*(?P<op>\w+)"
+    r"\((?P<sources>.{0,512})\) = \{(?P<sizes>[0-9]{1,9}(?:, [0-9]{1,9}){1,3})\}"
 )
 _SOURCE = re.compile(r"(?:, )?([^{}]+)\{[0-9, ]*\}")
 # The four decimals tell a row from a bracketed time in a log's prefix.
-_ROW = re.compile(rf"\[\s*((?:(?:{NUMBER}|\.\.\.)\s*(?:,\s*)?)+)\],\s*$")
+_ROW = re.compile(rf"\[\s*+((?:(?:{NUMBER}|\.\.\.)\s*+(?:,\s*+)?)++)\],\s*$")
 _NUMBER = re.compile(NUMBER)
 _STEP = 1e-4
 

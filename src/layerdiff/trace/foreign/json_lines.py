@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from layerdiff.trace.foreign.digits import NUMBER, Printed
 
 _KEY = re.compile(r'"(?:chk|checkpoint|token_idx|tok)"\s*:')
-_VALUES = re.compile(rf'"values"\s*:\s*\[\s*((?:(?:"?{NUMBER}"?|null)\s*(?:,\s*)?)+)\]')
+_VALUES = re.compile(rf'"values"\s*:\s*\[\s*+((?:(?:"?{NUMBER}"?|null)\s*+(?:,\s*+)?)++)\]')
 _VALUE = re.compile(f"{NUMBER}|null")
 _BETWEEN = re.compile(r"(?<=\})[\s,]*(?=\{)")
 _DECODER = json.JSONDecoder()

@@ -1,43 +1,52 @@
 """llama-orch's checkpoint logger and shaped `.bin` files."""
 
-import json
 import math
 import re
 import struct
+from bisect import bisect_left
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
+from layerdiff import limits
 from layerdiff.errors import InputError
 from layerdiff.trace.file_values import FileValues
 from layerdiff.trace.trace import Record, Trace
+from layerdiff.untrusted import companion, parse_json, parsing, read_whole, whole_numbers
 
 MANIFEST = ".manifest.json"
 _TOKEN_SUFFIX = re.compile(r"(.+)_tok([0-9]{1,9})")
 _IDS = "embedding_input_ids"
-_LARGEST_RANK = 8
 
 
 def read_manifest(path: Path) -> Trace:
-    records, missing = [], []
-    try:
-        for entry in json.loads(path.read_bytes())["checkpoints"]:
-            # The path is relative to the writer's working folder, and may be a Windows one.
-            file = path.parent / PureWindowsPath(entry["file"]).name
-            if entry.get("dtype", "float32") != "float32" or int(entry["count"]) < 0:
+    records, missing, seen = [], [], set()
+    with parsing(path, "a checkpoint manifest"):
+        for entry in parse_json(read_whole(path), path)["checkpoints"]:
+            file = _listed_file(path, entry["file"])
+            count, token = whole_numbers([entry["count"], entry["token_idx"]])
+            if entry.get("dtype", "float32") != "float32" or count < 0:
                 raise ValueError(f"{entry['name']} is not float32 values")
-            values = FileValues(file, 0, "float32", (int(entry["count"]),))
-            if file.is_file() and file.stat().st_size >= values.end:
-                records.append(Record(f"{entry['name']}_tok{int(entry['token_idx'])}", "float32", values.shape, values))
-            else:
+            values = FileValues(file, 0, "float32", (count,))
+            if not file.is_file() or file.stat().st_size < values.end:
                 missing.append(file.name)
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-        raise InputError(f"{path} is cut short or is not a checkpoint manifest ({error!r}). Write it again.") from None
+            elif file not in seen:  # a checkpoint that was logged again overwrote its file
+                seen.add(file)
+                records.append(Record(f"{entry['name']}_tok{token}", "float32", values.shape, values))
     if not records:
         raise InputError(f"None of the files that {path} lists lies whole beside it. Copy its .f32 files there.")
     gaps = [f"{len(missing)} files that are missing or cut short, first {missing[0]}."] if missing else []
     return Trace(str(path), records, gaps=gaps)
+
+
+def _listed_file(manifest: Path, listed: str) -> Path:
+    """The path is the writer's, and may be a Windows one. Only its last part is ever followed."""
+    written = PureWindowsPath(listed)
+    file = companion(manifest, written.name)
+    if (written.anchor or ".." in written.parts) and not file.is_file():
+        raise InputError(f"{manifest} lists {listed!r:.200}, which is outside its folder. Copy that file beside it.")
+    return file
 
 
 def split_token_suffixes(trace: Trace) -> Trace:
@@ -46,13 +55,14 @@ def split_token_suffixes(trace: Trace) -> Trace:
     numbered = [(match[1], int(match[2]), each) for match, each in zip(matches, trace.records, strict=True) if match]
     if 2 * len(numbered) <= len(matches):
         return trace
+    limits.TOKENS.check(sum(record.size for name, _, record in numbered if name == _IDS), trace.origin)
     ids = {number: _ids(record, trace) for name, number, record in numbered if name == _IDS}
     numbers = sorted(ids)
     starts = np.cumsum([0, *(len(ids[number]) for number in numbers)]).tolist()[:-1]
     whole = numbers in (starts, list(range(len(numbers))))
     by_call = whole and all(number in ids for _, number, _ in numbered)
     records = [
-        replace(record, name=name, call=numbers.index(number))
+        replace(record, name=name, call=bisect_left(numbers, number))
         if by_call
         else replace(record, name=name, positions=(number,))
         for name, number, record in sorted(numbered, key=lambda each: each[1])
@@ -74,7 +84,7 @@ def read_shaped(path: Path) -> list[Record]:
     """The format has no magic, so the sizes must account for the whole file. They may be in either order."""
     with path.open("rb") as file:
         rank = int.from_bytes(file.read(4), "little")
-        sizes = file.read(8 * min(rank, _LARGEST_RANK))
+        sizes = file.read(8 * min(rank, limits.AXES.most))
     if len(sizes) == 8 * rank:
         shape = struct.unpack(f"<{rank}Q", sizes)
         values = FileValues(path, 4 + 8 * rank, "float32", shape)

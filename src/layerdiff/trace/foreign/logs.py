@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from layerdiff import limits
 from layerdiff.errors import InputError
 from layerdiff.trace.foreign.digits import Printed, to_records
 from layerdiff.trace.foreign.eval_callback import HEADER, read_eval_callback
@@ -14,14 +15,16 @@ from layerdiff.trace.trace import Trace
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _IDS = re.compile(
-    r"\b(?:(?:token|input)[ _]ids|(?:prompt|input)[ _]tokens)\s*[:=]\s*\[?([0-9]+(?:[, ]+[0-9]+)+)\]?\s*$"
+    r"\b(?:(?:token|input)[ _]ids|(?:prompt|input)[ _]tokens)\s*[:=]\s*\[?([0-9]++(?:[, ]++[0-9]++)++)\]?\s*$"
 )
 _ID_COUNT = re.compile(r"number of input tokens = ([0-9]+)")
 _LONE_ID = re.compile(r"(?:^|\s\s)([0-9]+)\s*$")
 
 
 def read_log(paths: Sequence[Path], origin: str, run: str | None = None) -> Trace:
+    limits.LOG_BYTES.check(sum(path.stat().st_size for path in paths), origin)
     text = "\n".join(path.read_text(encoding="utf-8-sig", errors="replace") for path in paths)
+    limits.LINES.check(text.count("\n"), origin)
     lines = _COLOUR.sub("", text).split("\n")
     if HEADER.search(text):
         return read_eval_callback(lines, origin, _listed_ids(lines))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from layerdiff.trace.foreign.digits import NUMBER, Printed
 
 _VALUES = re.compile(
-    r"(?:\[\s*(?P<first>[0-9]+)?\s*(?P<sign>\.\.\.?=?|:|-)\s*(?P<last>[0-9]+)\s*\]\s*[:=]?|[:=](?=[\s\[{]))"
-    rf"\s*[\[{{]?\s*(?P<values>{NUMBER}(?:[\s,;]+{NUMBER})+)"
+    r"(?:\[\s*+(?P<first>[0-9]{1,9})?\s*+(?P<sign>\.\.\.?=?|:|-)\s*(?P<last>[0-9]+)\s*\]\s*+[:=]?|[:=](?=[\s\[{]))"
+    rf"\s*+[\[{{]?\s*+(?P<values>{NUMBER}(?:[\s,;]++{NUMBER})++)"
 )
 _STATISTIC = re.compile(rf"\b(min|max|mean|avg|std|rms|sum)\s*[=:]\s*({NUMBER})", re.IGNORECASE)
 _NUMBER = re.compile(NUMBER)
@@ -21,6 +21,7 @@ _PREFIX = re.compile(
 )
 _FILLER = re.compile(r"\(?\bfirst [0-9]+(?: values)?\)?|\b(?:stats|statistics|values)\s*$", re.IGNORECASE)
 _FEWEST_VALUES = 3
+_LONGEST_HEAD = 1000  # of prefix and label; telling them apart takes quadratic time
 
 
 def read_printed_lines(lines: Sequence[str]) -> list[Printed]:
@@ -44,7 +45,7 @@ def _read_line(line: str) -> list[Printed]:
     if values and not values["last"] and (len(numbers) < _FEWEST_VALUES or "." not in "".join(numbers)):
         values = None
     starts = [match.start() for match in (values, *statistics) if match]
-    if not starts:
+    if not starts or min(starts) > _LONGEST_HEAD:
         return []
     head = line[: min(starts)]
     position = _POSITION.search(head)

@@ -1,5 +1,6 @@
 """PyTorch's `.pt` files, and those of SGLang's dumper. They are loaded with `weights_only`, which runs no code."""
 
+import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from layerdiff.errors import InputError
 from layerdiff.trace.archives import read_mapping
 from layerdiff.trace.trace import Record, Trace
+from layerdiff.untrusted import check_expansion, open_zip, parsing
 
 SUFFIXES = (".pt", ".pth")
 _SAFE_SINCE = (2, 6)  # before, weights_only could be made to run code
@@ -22,28 +24,32 @@ def read_torch_file(path: Path) -> list[Record]:
     if tuple(map(int, torch.__version__.split(".")[:2])) < _SAFE_SINCE:
         raise InputError(f"PyTorch {torch.__version__} cannot load {path} safely. Upgrade it to 2.6 or later.")
 
+    walked: set[int] = set()
+
     def tensors(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, torch.Tensor):
             yield name or path.stem, value
-        elif isinstance(value, Mapping):
-            for key, each in value.items():
-                yield from tensors(f"{name}.{key}" if name else str(key), each)
-        elif isinstance(value, list | tuple):
-            for index, each in enumerate(value):
-                yield from tensors(f"{name or path.stem}.{index}", each)
+        # A pickle can hold one list many times over, or inside itself.
+        elif isinstance(value, Mapping | list | tuple) and id(value) not in walked:
+            walked.add(id(value))
+            stem = name if isinstance(value, Mapping) else name or path.stem
+            for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from tensors(f"{stem}.{key}" if stem else str(key), each)
 
-    with path.open("rb") as file:
-        mappable = file.read(2) == b"PK"
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-    except Exception as error:  # the unpickler raises anything at all on damaged bytes
-        raise InputError(
-            f"{path} is damaged, or holds objects other than tensors, which are never unpickled "
-            f"({type(error).__name__}). Save a dictionary of plain tensors."
-        ) from None
-    if isinstance(content, Mapping) and content.keys() == {"value", "meta"}:
-        content = content["value"]
-    return read_mapping(dict(tensors("", content))).records
+    with parsing(path, "a PyTorch file of plain tensors", "Save a dictionary of tensors."):
+        with path.open("rb") as file:
+            zipped = file.read(2) == b"PK"
+        if zipped:
+            open_zip(path).close()
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+        except pickle.UnpicklingError:  # PyTorch's own message suggests loading it unsafely
+            raise ValueError("objects other than tensors are never unpickled") from None
+        if isinstance(content, Mapping) and content.keys() == {"value", "meta"}:
+            content = content["value"]
+        named = dict(tensors("", content))
+        check_expansion(path, [(each.untyped_storage().nbytes(), each.nbytes) for each in named.values()])
+        return read_mapping(named).records
 
 
 def sglang_fields(path: Path) -> dict[str, str]:
