@@ -97,6 +97,8 @@ static void widen(enum ggml_type type, const char *source, size_t stride, float 
         for (int64_t i = 0; i < count; i++) widen(type, source + i * stride, ggml_type_size(type), target + i, 1);
     } else if (type == GGML_TYPE_F32) {
         memcpy(target, source, count * sizeof(float));
+    } else if (type == GGML_TYPE_I32) {
+        for (int64_t i = 0; i < count; i++) target[i] = ((const int32_t *)source)[i];
     } else {
         ggml_get_type_traits(type)->to_float(source, target, count);
     }
@@ -125,6 +127,7 @@ static bool is_alias(const struct ggml_tensor *tensor) {
 }
 
 static bool is_wanted(const struct ggml_tensor *tensor) {
+    if (tensor->type == GGML_TYPE_I32 && strstr(tensor->name, "ffn_moe_topk")) return !ggml_is_empty(tensor);
     bool is_float = tensor->type == GGML_TYPE_F32 || tensor->type == GGML_TYPE_F16 || tensor->type == GGML_TYPE_BF16;
     // Stopping between a norm and its weight would break up the kernel that fuses them.
     bool is_bare_norm = tensor->op == GGML_OP_RMS_NORM || tensor->op == GGML_OP_NORM;
