@@ -6,13 +6,11 @@ python benchmarks/check_speed.py [--model M] [--length 48] [--repeats 5]
 import argparse
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-LAYERDIFF = [sys.executable, "-m", "layerdiff"]
+from processes import LAYERDIFF, measure
 
 # Load transformers, hook the modules, subtract. It gets the trace as an .npz file, the form that suits it best.
 BY_HAND = """
@@ -45,20 +43,6 @@ names = dict.fromkeys(each.name for each in trace.records if len(each.shape) == 
 arrays = {name: np.concatenate([each.load() for each in trace.records if each.name == name]) for name in names}
 np.savez(sys.argv[2], tokens=np.concatenate(trace.calls), **arrays)
 """
-
-
-def measure(command):
-    """Seconds and peak megabytes. This process stays small, since a child's peak starts at its parent's size."""
-    with tempfile.TemporaryFile() as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            log.seek(0)
-            sys.exit(f"A run ended with status {process.returncode}:\n{log.read().decode()}")
-    return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def main():
