@@ -1,5 +1,7 @@
 """The command line. Each module in `commands` is one command."""
 
+import atexit
+import gc
 import pkgutil
 from collections.abc import Sequence
 from importlib import import_module
@@ -39,5 +41,8 @@ def build_app() -> typer.Typer:
 
 @guarded
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Imports make many objects and little garbage. Searching them, now and at exit, is a tenth of a small check.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     with exiting_on_signals():
         build_app()(arguments, prog_name="layerdiff")
