@@ -13,6 +13,7 @@ from layerdiff.dialects.translation import Translation
 from layerdiff.errors import InputError
 from layerdiff.graph.attention import Softmax
 from layerdiff.graph.node import Node, layer_of
+from layerdiff.graph.plan import Changes
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
@@ -35,6 +36,8 @@ class Binding:
     """The engine's names for what could not be bound, with the reason."""
     precision: Precision | None = None
     notes: list[str] = field(default_factory=list)
+    changes: Changes = field(default_factory=dict)
+    """What the dialect knows this engine to do in another right way."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def bind(trace: Trace, model: Model, fallback: Run | None = None) -> Binding:
     if len({record.sequence for _, record in translation.records}) > 1:
         raise InputError(f"{trace.origin} holds several sequences. Record one sequence for each trace.")
 
-    binding = Binding(run, precision=translation.precision, notes=list(translation.notes))
+    binding = Binding(run, precision=translation.precision, notes=list(translation.notes), changes=translation.changes)
     by_node: dict[str, list[Record]] = defaultdict(list)
     for name, record in translation.records:
         if name in _EXTRA_NAMES or name.startswith("weights.") or "statistics" in record.attributes:

@@ -64,6 +64,7 @@ def examine(
     """`run` stands in where the trace has no tokens, `budget` limits the cause search in seconds, and `crash` says
     how the engine died, if it did."""
     binding = bind(trace, model, run)
+    model = replace(model, graph=model.graph.edited(binding.changes))
     capture = screen(binding, model)
     observed = {name: each for name, each in binding.observed.items() if name not in capture.distrusted}
     declared = precision or trace.metadata.get("precision")

@@ -23,7 +23,7 @@ def spread_over_experts(records: Named, graph: Graph) -> Named:
         count, lists = node.operation.count, {}
         for turn, index in enumerate(by_name[node.name]):
             record = records[index][1]
-            if record.shape[-1:] != (node.width,) or "float" not in record.type:
+            if not _is_mask(record, node.width):
                 chosen = _chosen_per_row(record, count)
                 lists[turn if record.call is None else record.call] = record, chosen
                 result[index] = _spread(node.name, record, record, chosen, node.width)
@@ -36,6 +36,13 @@ def spread_over_experts(records: Named, graph: Graph) -> Named:
             elif record.shape[-1:] != (node.width,):
                 result[index] = _left_out(record, "without the ids of its experts")
     return result
+
+
+def _is_mask(record: Record, experts: int) -> bool:
+    """Ids are as wide as a mask where every expert is chosen, but then they are all different."""
+    if record.shape[-1:] != (experts,):
+        return False
+    return not (np.sort(record.load(), axis=-1) == np.arange(experts)).all()
 
 
 def _chosen_per_row(ids: Record, count: int) -> int:

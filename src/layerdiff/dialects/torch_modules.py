@@ -1,15 +1,15 @@
 """Tensors named after transformers' modules, as its debugger, SGLang's dumper, Polygraphy and plain hooks write."""
 
 import re
-from dataclasses import replace
-from itertools import accumulate
 
-from layerdiff.dialects.translation import Translation
+from layerdiff.dialects.translation import Translation, split_columns
+from layerdiff.graph.operations import Linear
 from layerdiff.models.model import Model
 from layerdiff.trace.trace import Named, Record, Trace
 
 _NAME = re.compile(
-    r"(?:non_intrusive__|[A-Z]\w+\.)?(?:model\.|transformer\.)?(?:(?:layers|h)\.(?P<layer>[0-9]{1,9})\.?)?(?P<module>.*?)"
+    r"(?:non_intrusive__|[A-Z]\w+\.)?(?:(?:model|language_model|transformer)\.){0,2}"
+    r"(?:(?:layers|h)\.(?P<layer>[0-9]{1,9})\.?)?(?P<module>.*?)"
     r"(?:(?P<input>(?:\b|[._])inputs?(?:[._](?:args_)?0|[._](?:kwargs_)?hidden_states)?)|(?:\b|[._])outputs?(?:[._]0)?)?"
 )
 _LAST_LAYER = "the last layer's output"
@@ -33,12 +33,23 @@ _LAYER_OUTPUTS = {
     "mlp.gate_up_proj": "ffn_gate+ffn_up",
     **dict.fromkeys(("mlp.up_proj", "mlp.c_fc"), "ffn_up"),
     "mlp.act": "ffn_act",
-    **dict.fromkeys(("mlp.down_proj", "mlp.c_proj", "mlp"), "ffn_out"),
+    **dict.fromkeys(("mlp.down_proj", "mlp.c_proj", "mlp", "block_sparse_moe"), "ffn_out"),
+    **dict.fromkeys(("mlp.gate", "block_sparse_moe.gate"), "router"),
 }
 _LAYER_INPUTS = {
     **dict.fromkeys(("self_attn.o_proj", "attn.c_proj"), "attn"),
     **dict.fromkeys(("post_attention_layernorm", "ln_2"), "attn_residual"),
     **dict.fromkeys(("mlp.down_proj", "mlp.c_proj"), "ffn_act"),
+}
+# Where each branch is normalised again, as in Gemma, post_attention_layernorm is what its name says.
+_POST_NORM_OUTPUTS = _LAYER_OUTPUTS | {
+    "post_attention_layernorm": "attn_post_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "ffn_post_norm",
+}
+_POST_NORM_INPUTS = _LAYER_INPUTS | {
+    "post_attention_layernorm": "attn_out",
+    "pre_feedforward_layernorm": "attn_residual",
 }
 # Copies of what other records hold, and what is no node: masks, positions, RoPE tables, half of a gated activation.
 _REDUNDANT = re.compile(
@@ -46,7 +57,7 @@ _REDUNDANT = re.compile(
 )
 
 
-def node_of(name: str, layers: int = 0, fused_residual: bool = False) -> str | None:
+def node_of(name: str, layers: int = 0, fused_residual: bool = False, post_norms: bool = False) -> str | None:
     """`fused_residual`: norms add the residual themselves, so that what enters them is not the stream."""
     if name.endswith("input_ids"):
         return "tokens"
@@ -59,7 +70,8 @@ def node_of(name: str, layers: int = 0, fused_residual: bool = False) -> str | N
     if match["layer"] is None:
         node = (_INPUTS if entering else _OUTPUTS).get(module)
         return node if node != _LAST_LAYER else f"layers.{layers - 1}.out" if layers and not fused_residual else None
-    layer, role = int(match["layer"]), (_LAYER_INPUTS if entering else _LAYER_OUTPUTS).get(module)
+    outputs, inputs = (_POST_NORM_OUTPUTS, _POST_NORM_INPUTS) if post_norms else (_LAYER_OUTPUTS, _LAYER_INPUTS)
+    layer, role = int(match["layer"]), (inputs if entering else outputs).get(module)
     if entering and module in ("", "input_layernorm", "ln_1"):
         layer, role = layer - 1, "out"
     if role is None or (fused_residual and role in ("out", "attn_residual")):
@@ -73,10 +85,14 @@ def name_records(trace: Trace, model: Model | None = None) -> Named:
     seen = [int(match["layer"]) for match in map(_NAME.fullmatch, names) if match and match["layer"]]
     layers = model.graph.layers if model else max(seen, default=-1) + 1
     fused_residual = any(re.search(r"layernorm[._]outputs?[._]1$", name) for name in names)
+    post_norms = "layers.0.attn_post_norm" in model.graph if model else any("feedforward_l" in name for name in names)
+    head = model.graph["logits"].operation if model else None
     named: Named = []
     taken: set[tuple[str, int | None]] = set()
     for record in trace.records:
-        node = node_of(record.name, layers, fused_residual)
+        node = node_of(record.name, layers, fused_residual, post_norms)
+        if node == "logits" and "lm_head" in record.name and isinstance(head, Linear) and head.cap:
+            node = None  # the soft cap comes after that module
         if node is None:
             named += [] if _REDUNDANT.search(record.name) else [(record.name, record)]
         elif (node, record.call) not in taken:
@@ -99,11 +115,5 @@ def _parts(node: str, record: Record, model: Model | None) -> Named:
         widths = [model.graph[name].width for name in names]
     else:
         widths = [] if "qkv_proj" in record.name else [width // len(names)] * len(names)
-    if not widths or sum(widths) != width:
-        return [(record.name, record)]
-
-    def part(start: int, size: int) -> Record:
-        return replace(record, shape=(*record.shape[:-1], size), load=lambda: record.load()[..., start : start + size])
-
-    starts = accumulate(widths[:-1], initial=0)
-    return [(name, part(start, size)) for name, start, size in zip(names, starts, widths, strict=True)]
+    parts = split_columns(record, widths)
+    return list(zip(names, parts, strict=True)) if parts else [(record.name, record)]

@@ -7,17 +7,17 @@ from itertools import groupby
 
 import numpy as np
 
-from layerdiff.dialects.llama_cpp.nodes import CallReader
+from layerdiff.dialects.llama_cpp.nodes import LOGITS, CallReader
 from layerdiff.dialects.llama_cpp.rounding import CACHE_FORMATS, precision_of, rotate
-from layerdiff.dialects.translation import Translation
-from layerdiff.graph.node import Node
+from layerdiff.dialects.translation import Translation, split_columns
+from layerdiff.graph.node import Graph, Node
+from layerdiff.graph.rope import Rope
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
 from layerdiff.trace.trace import Record, Trace
 
 UNCAPTURED_LOGITS = "logits without capture"
 
-_LOGITS = "result_output"
 _SMALLEST_ROTATION = 64
 _GGML_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
@@ -33,7 +33,7 @@ def translate(trace: Trace, model: Model) -> Translation:
         if record is captured[-1]:
             reader.drop_unfinished()
         rotations |= reader.rotations
-        for name, record in reader.nodes.items():
+        for name, record in _with_gates(reader.nodes, model.graph).items():
             converted = _converted(record, model.graph[name], reader)
             records.append((name, placed(converted, trace)) if converted else (record.name, record))
         records += [(record.name, record) for record in reader.unknown]
@@ -46,14 +46,17 @@ def translate(trace: Trace, model: Model) -> Translation:
     precision = precision_of(operations, cache_types, rotation, device is not None)
     attention = "with" if "FLASH_ATTN_EXT" in operations else "without"
     notes = [f"llama.cpp ran on {device or 'the CPU'}, {attention} flash attention."] if captured else []
+    changes = _long_context(captured, model.graph)
+    if changes:
+        notes.append("llama.cpp uses LongRoPE's long factors at every position, because its context is long.")
     if trace.metadata.get("run") == UNCAPTURED_LOGITS:
         logits = [("logits", placed(record, trace)) for record in trace.records if record.name == UNCAPTURED_LOGITS]
-        return Translation(logits, precision)
+        return Translation(logits, precision, changes=changes)
     if (differ := _runs_differ(trace)) is not None:
         notes.append(
             f"A second run without capture gave {'other logits' if differ else 'the same logits, bit for bit'}."
         )
-    return Translation(records, precision, notes)
+    return Translation(records, precision, notes, changes)
 
 
 def uncaptured_run(trace: Trace) -> Trace | None:
@@ -64,8 +67,39 @@ def uncaptured_run(trace: Trace) -> Trace | None:
     return replace(trace, metadata={**trace.metadata, "run": UNCAPTURED_LOGITS}) if _runs_differ(trace) else None
 
 
+def _long_context(records: list[Record], graph: Graph) -> dict[str, Node]:
+    """llama.cpp chooses LongRoPE's factors once, by the size of the context, and RoPE's sources show which."""
+    if not any("rope_factors_long" in str(record.attributes.get("sources")) for record in records):
+        return {}
+    return {
+        node.name: replace(node, operation=replace(rope, divisors=rope.long_divisors, long_divisors=None))
+        for node in graph
+        if isinstance(rope := node.operation, Rope) and rope.long_divisors
+    }
+
+
+def _with_gates(nodes: dict[str, Record], graph: Graph) -> dict[str, Record]:
+    """Split the result of a weight that holds both the gate and the up projection."""
+    result = dict(nodes)
+    for name, record in nodes.items():
+        up = graph[name]
+        gate = graph.sibling(up, "ffn_gate")
+        if up.role == "ffn_up" and gate and gate.name not in nodes and up.operation.weights()["weight"].first:
+            del result[name]
+            if record.step:  # a printed row shows only its start
+                result[gate.name] = record
+            else:
+                result |= zip((gate.name, name), split_columns(record, [gate.width, up.width]), strict=False)
+    return result
+
+
 def _converted(record: Record, node: Node, reader: CallReader) -> Record | None:
     """The record as the node defines it: `[rows, width]` or `[heads, queries, keys]`. None if it cannot be."""
+    if node.role == "experts":
+        return record
+    if node.role == "expert_weights":  # `[rows, chosen]`, as the ids are
+        ids = reader.nodes.get(f"layers.{node.layer}.experts")
+        return _viewed(record, ids.shape, np.asarray) if ids and ids.size == record.size and not record.step else None
     if record.step:  # printed, with each axis cut: only the start of the first head is the start of a row
         if not node.width:
             return None
@@ -113,7 +147,7 @@ def _cache_type(records: list[Record], part: str, rotated: bool) -> str:
 
 def _runs_differ(trace: Trace) -> bool | None:
     """Whether the runs with and without capture gave other logits. None where the trace does not hold both."""
-    captured = {record.call: record for record in trace.records if record.name == _LOGITS}
+    captured = {record.call: record for record in trace.records if record.name == LOGITS}
     uncaptured = [record for record in trace.records if record.name == UNCAPTURED_LOGITS]
     if not uncaptured:
         return None

@@ -8,8 +8,12 @@ import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from layerdiff.graph.experts import Weigh
 from layerdiff.graph.node import Graph
+from layerdiff.graph.operations import Embed, Linear
 from layerdiff.trace.trace import Record
+
+LOGITS = "result_output"
 
 _WEIGHT = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
 _CACHE = re.compile(r"cache_([kv])_l(\d+)")
@@ -17,6 +21,7 @@ _NAME = re.compile(r"(\w+)-(\d+)")
 # Views add "(view)" and the like, and a copy on another backend is "CUDA0#name#0".
 _DECORATION = re.compile(r"^[^#]*#|#\d+$| \(.*")
 
+_IN_EXPERTS = "inside the experts"
 _BY_WEIGHT = {
     "attn_norm": "attn_norm",
     "attn_qkv": "qkv",
@@ -26,10 +31,14 @@ _BY_WEIGHT = {
     "attn_q_norm": "q_norm",
     "attn_k_norm": "k_norm",
     "attn_output": "attn_out",
+    "post_attention_norm": "attn_post_norm",
     "ffn_norm": "ffn_norm",
+    "ffn_gate_inp": "router",
+    **dict.fromkeys(("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps", "ffn_down_exps"), _IN_EXPERTS),
     "ffn_gate": "ffn_gate",
     "ffn_up": "ffn_up",
     "ffn_down": "ffn_out",
+    "post_ffw_norm": "ffn_post_norm",
     "output_norm": "final_norm",
     "output": "logits",
     "token_embd": "logits",
@@ -51,7 +60,19 @@ _BY_NAME = {
 }
 _PARTS_OF_FUSED = {"Qcur": "q", "Kcur": "k", "Vcur": "v"}
 _AFTER_ROPE = {"q": "q_rope", "q_norm": "q_rope", "k": "k_rope", "k_norm": "k_rope"}
-_AFTER_ADD = {"attn_out": "attn_residual", "ffn_out": "out"}
+_AFTER_ADD = {"attn_out": "attn_residual", "attn_post_norm": "attn_residual", "ffn_out": "out", "ffn_post_norm": "out"}
+_STEPS = {
+    ("SCALE", "embed"): "embed",
+    ("MUL", "embed"): "embed",
+    ("SCALE", "q_rope"): "scaled query",
+    **{(operation, role): role for operation in ("SCALE", "TANH") for role in ("scores", "logits")},
+    ("SOFT_MAX", "scores"): "probs",
+    **{(operation, "router"): "expert scores" for operation in ("SOFT_MAX", "SIGMOID")},
+    **{(operation, "expert_weights"): "expert_weights" for operation in ("DIV", "SCALE", "SOFT_MAX")},
+    ("SUM_ROWS", "expert_weights"): "sum of weights",
+    **{(operation, "sum of weights"): "sum of weights" for operation in ("CLAMP", "SCALE")},
+}
+_ROTATED = ("q", "q_rope", "scaled query", "k", "k_rope", "v", "mixed")
 _COPIES = {"RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE", "CONT", "CPY", "DUP", "GET_ROWS", "SET_ROWS"}
 _ACTIVATIONS = re.compile(r"GLU|GELU|SILU|RELU|UNARY|SQR|^MUL$")
 
@@ -95,15 +116,23 @@ class CallReader:
             if meaning and meaning.role == "attn_out" and operation == "MUL_MAT" and sources[-1][1] is not record:
                 # Whatever the projection reads is the attention's output, with any rotation undone.
                 self.nodes[replace(meaning, role="attn").node] = sources[-1][1]
+            if meaning and meaning.role == "out":
+                # The experts are summed one by one, and only the residual add shows which sum is the last.
+                sums = (each for source, each in sources if source and source.role == _IN_EXPERTS)
+                if (total := next(sums, None)) and (name := replace(meaning, role="ffn_out").node) in self.graph:
+                    self.nodes[name] = total
         self._latest[record.name] = meaning, record
         if meaning and self.nodes.get(meaning.node) is record:
             self._newest = meaning.node
 
     def drop_unfinished(self) -> None:
-        """Forget the last node of a trace that stops before its bias or its position embedding is added."""
-        if self._newest in self.nodes:
-            awaited = self.graph[self._newest].operation.weights().keys() & {"bias", "position_table"}
-            if awaited and self.nodes[self._newest].attributes.get("op") in ("MUL_MAT", "MUL", "GET_ROWS"):
+        """Forget the last node of a trace that stops before the last step of it, such as its bias."""
+        if record := self.nodes.get(self._newest):
+            operation = self.graph[self._newest].operation
+            awaited = bool(operation.weights().keys() & {"bias", "position_table"})
+            awaited |= isinstance(operation, Weigh) or (isinstance(operation, Embed) and operation.scale != 1)
+            uncapped = isinstance(operation, Linear) and operation.cap and record.name != LOGITS
+            if uncapped or (awaited and record.attributes.get("op") in ("MUL_MAT", "MUL", "GET_ROWS")):
                 del self.nodes[self._newest]
 
     def _copied(
@@ -119,6 +148,10 @@ class CallReader:
                 return meaning
         elif operation == "GET_ROWS" and names and _bare(names[0]) == "position_embd.weight":
             return _Meaning("position")
+        elif named and named[1] == "ffn_moe_topk":
+            meaning = _Meaning("experts", int(named[2]))
+        elif operation == "GET_ROWS" and source and source.role == "expert scores":
+            meaning = replace(source, role="expert_weights")
         elif source and source.role == "qkv" and named and named[1] in _PARTS_OF_FUSED:
             meaning = replace(source, role=_PARTS_OF_FUSED[named[1]])
         else:
@@ -150,14 +183,14 @@ class CallReader:
 
     def _following(self, record: Record, operation: str, source: _Meaning) -> _Meaning | None:
         """What an operation without a weight makes of `source`."""
-        role = None
-        if operation == "ROPE":
+        role = _STEPS.get((operation, source.role))
+        if source.role == _IN_EXPERTS:
+            role = _IN_EXPERTS
+        elif operation == "ROPE":
             role = _AFTER_ROPE.get(source.role)
-        elif operation == "SOFT_MAX" and source.role == "scores":
-            role = "probs"
         elif operation == "ADD":
             role = "embed" if source.role == "position" else _AFTER_ADD.get(source.role)
-        elif operation == "MUL_MAT" and source.role in ("q", "q_rope", "k", "k_rope", "v", "mixed"):
+        elif operation == "MUL_MAT" and source.role in _ROTATED:
             role = "rotated"
             if source.role[0] in "kv":
                 self.rotations[source.role[0]] = record.shape[-1]
