@@ -18,6 +18,7 @@ LAYERS = [
     {"numerics"},
     {"graph", "weights", "trace"},
     {"models", "dialects", "faults", "inputs", "capturing", "report"},
+    {"servers"},
     {"analysis"},
     {"api"},
     {"testing"},

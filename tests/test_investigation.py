@@ -73,7 +73,7 @@ def test_only_a_proven_and_whole_explanation_can_be_allowed(checked, change):
     (finding,) = report.findings
     if "status" in change:
         change = {"causes": [replace(finding.causes[0], **change)]}
-    result = allow(replace(report, findings=[replace(finding, **change)]), ["bias.missing"], report)
+    result = allow(replace(report, findings=[replace(finding, **change)]), ["bias.missing"], True)
     assert (result.verdict, "does not cover fault 1" in result.notes[0]) == ("diverges", True)
 
 
@@ -87,7 +87,7 @@ def test_allowing_does_not_excuse_a_crash(dump, tiny_model, tmp_path):
 
 def test_a_wrong_id_is_pointed_out(checked, tiny_model):
     report = checked("qkv_bias_not_loaded")
-    assert "Did you mean bias.missing?" in allow(report, ["bias.mising"], report).notes[0]
+    assert "Did you mean bias.missing?" in allow(report, ["bias.mising"], True).notes[0]
     with pytest.raises(layerdiff.InputError, match="layerdiff faults"):
         layerdiff.check({}, tiny_model("qwen2"), allow=["bias"])
 

@@ -24,8 +24,8 @@ def read_allowed(ids: str | Iterable[str]) -> list[str]:
     return allowed
 
 
-def allow(report: Report, allowed: Collection[str], replayed: Report) -> Report:
-    """`replayed` is the part of `report` that came from replaying the trace."""
+def allow(report: Report, allowed: Collection[str], conclusive: bool) -> Report:
+    """`conclusive` says whether the report would agree if it had no findings."""
 
     def accepted(finding: Finding) -> bool:
         return finding.explained and all(_names(cause) & set(allowed) for cause in finding.causes)
@@ -33,7 +33,7 @@ def allow(report: Report, allowed: Collection[str], replayed: Report) -> Report:
     findings = [replace(finding, allowed=accepted(finding)) for finding in report.findings]
     verdict: Verdict = report.verdict
     if findings and all(finding.allowed for finding in findings):
-        verdict = "agrees" if _conclusive(replayed) else "inconclusive"
+        verdict = "agrees" if conclusive else "inconclusive"
     found = {name for finding in findings for cause in finding.causes for name in _names(cause)}
     notes = [
         f"--allow {each} matched no fault."
@@ -49,8 +49,8 @@ def allow(report: Report, allowed: Collection[str], replayed: Report) -> Report:
     return replace(report, verdict=verdict, findings=findings, notes=[*notes, *report.notes])
 
 
-def _conclusive(replayed: Report) -> bool:
-    """Whether it would agree if it had no findings. Its doubts, such as a crash, lead its gaps."""
+def is_conclusive(replayed: Report) -> bool:
+    """Whether the replay of a trace would agree if it had no findings. Its doubts, such as a crash, lead its gaps."""
     doubts = bool(replayed.gaps) and not replayed.gaps[0].startswith("This input could not show")
     return not doubts and all(node.status != "unjudged" for node in replayed.nodes)
 

@@ -25,13 +25,14 @@ from layerdiff.graph.plan import Changes
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
+from layerdiff.numerics.precision import Precision
 from layerdiff.numerics.rounding import Noise
 from layerdiff.progress import Progress, silent
 from layerdiff.trace.trace import Trace
 
 _LEAST_BUDGET = 90.0  # seconds
 _BUDGET_IN_SWEEPS = 40
-_KEPT_WEIGHTS = 1 << 30  # bytes, while causes are searched
+KEPT_WEIGHTS = 1 << 30  # bytes, while causes are searched
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,16 @@ def examine(
     *,
     run: Run | None = None,
     precision: str | None = None,
+    rounding: Precision | None = None,
     budget: float | None = None,
     crash: str = "",
     cluster: str | None = None,
     progress: Progress = silent,
 ) -> Examination:
     """`run` stands in where the trace has no tokens, `budget` limits the cause search in seconds, and `crash` says
-    how the engine died, if it did."""
+    how the engine died, if it did. `rounding` is what the engine may do, where the trace cannot show that."""
     binding = bind(trace, model, run)
+    binding.precision = rounding or binding.precision
     model = replace(model, graph=model.graph.edited(binding.changes))
     capture = screen(binding, model)
     observed = {name: each for name, each in binding.observed.items() if name not in capture.distrusted}
@@ -83,7 +86,7 @@ def examine(
     doubts += [f"The trace is cut short: {trace.damage}."] if trace.damage else []
 
     # Wrong hypotheses overflow and divide by zero as a matter of course.
-    with model.store.keeping(_KEPT_WEIGHTS), np.errstate(all="ignore"):
+    with model.store.keeping(KEPT_WEIGHTS), np.errstate(all="ignore"):
         investigation = _investigate(replay, results, hidden, Deadline.after(budget), notes, progress)
         findings = (
             _diagnose(investigation, hidden, notes, doubts, progress)

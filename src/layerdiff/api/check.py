@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from layerdiff.analysis.allowing import allow as allow_faults
-from layerdiff.analysis.allowing import read_allowed
+from layerdiff.analysis.allowing import is_conclusive, read_allowed
 from layerdiff.analysis.binding import read_run
 from layerdiff.analysis.check import Examination, examine
 from layerdiff.analysis.detail import measure_detail
@@ -146,7 +146,7 @@ def check(
         if repro_folder:
             progress("Saving the reproductions", 1.0)
             found.notes.insert(0, save_repros(examination, found, repro_folder))
-        found = allow_faults(found, allowed, replayed)
+        found = allow_faults(found, allowed, is_conclusive(replayed))
         if needs_detail(paths) or detail is True or (detail == "failing" and found.verdict != "agrees"):
             found.detail = measure_detail(examination, loaded, progress)
         if commit := recorded.metadata.get("commit"):

@@ -26,6 +26,19 @@ ClusterOption = Annotated[
     str | None,
     typer.Option("--cluster", metavar="ADDRESS", help="Spread the layers over this Dask scheduler's workers."),
 ]
+BudgetOption = Annotated[
+    float | None, typer.Option("--budget", metavar="SECONDS", help="Time for the search for causes.")
+]
+AllowOption = Annotated[
+    list[str] | None, typer.Option("--allow", metavar="ID", help="Accept this fault, such as norm.epsilon. Repeatable.")
+]
+BaselineOption = Annotated[
+    Path | None,
+    typer.Option("--baseline", metavar="FILE.json", help="Mark faults as fixed, still there or new since this report."),
+]
+NoteOption = Annotated[
+    str | None, typer.Option("--note", metavar="TEXT", help="What you changed, for `layerdiff history`.")
+]
 FaultsOption = Annotated[
     list[Path] | None,
     typer.Option("--faults", metavar="FILE.py", help="Run this file, which registers faults of your own. Repeatable."),

@@ -39,6 +39,9 @@ class Store:
     @contextmanager
     def keeping(self, limit: int) -> Iterator[None]:
         """Keep up to `limit` bytes of what is read, for work that runs the same layers again and again."""
+        if self._room or self._kept:  # an outer block keeps them for longer
+            yield
+            return
         self._room = limit
         try:
             yield

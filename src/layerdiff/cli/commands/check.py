@@ -7,10 +7,14 @@ import typer
 from typer.core import TyperCommand
 
 from layerdiff.cli.options import (
+    AllowOption,
+    BaselineOption,
+    BudgetOption,
     ClusterOption,
     FaultsOption,
     LengthOption,
     ModelOption,
+    NoteOption,
     PromptOption,
     TokensOption,
     with_engine_options,
@@ -49,7 +53,7 @@ def command(
     precision: Annotated[
         str | None, typer.Option(metavar="TYPE", help="The engine's working type, if the trace misleads: f16, bf16…")
     ] = None,
-    budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Time for the search for causes.")] = None,
+    budget: BudgetOption = None,
     original: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Also compare --model with the model it was converted from.")
     ] = None,
@@ -58,14 +62,9 @@ def command(
     keep: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the trace, and a command's output, in this folder.")
     ] = None,
-    allow: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Accept this fault, such as norm.epsilon. Repeatable.")
-    ] = None,
-    baseline: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.json", help="Mark faults as fixed, still there or new since this report."),
-    ] = None,
-    note: Annotated[str | None, typer.Option(metavar="TEXT", help="What you changed, for `layerdiff history`.")] = None,
+    allow: AllowOption = None,
+    baseline: BaselineOption = None,
+    note: NoteOption = None,
     repro: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save each faulty operation's inputs, weights and outputs here.")
     ] = None,
