@@ -14,8 +14,7 @@ from layerdiff.trace.trace import Trace
 def translate(trace: Trace, model: Model) -> Translation:
     """The dialect of the engine `llama.cpp` is the function `translate` in this package's module `llama_cpp`."""
     module = re.sub(r"\W", "_", str(trace.metadata.get("engine")))
-    if module == "translation" or module not in {each.name for each in pkgutil.iter_modules(__path__)}:
-        translation = Translation([(record.name, record) for record in trace.records])
-    else:
-        translation = import_module(f"{__name__}.{module}").translate(trace, model)
+    known = module in {each.name for each in pkgutil.iter_modules(__path__)}
+    dialect = getattr(import_module(f"{__name__}.{module}"), "translate", None) if known else None
+    translation = dialect(trace, model) if dialect else Translation([(each.name, each) for each in trace.records])
     return replace(translation, records=spread_over_experts(translation.records, model.graph))

@@ -2,22 +2,26 @@
 
 from dataclasses import replace
 
+from layerdiff import limits
 from layerdiff.dialects import llama_cpp
 from layerdiff.dialects.translation import Translation
 from layerdiff.models.model import Model
 from layerdiff.trace.foreign.eval_callback import EDGE
 from layerdiff.trace.trace import Named, Record, Trace
+from layerdiff.untrusted import parsing
 
 
 def starts_of_rows(trace: Trace) -> Trace:
     """Each record as `[tokens, 3]`. The values at the end of a row are of no use to a node's cut rows."""
     if not trace.records:
         return trace
-    tokens = trace.records[0].attributes["full_shape"][-2]
-    # A second forward call starts as the first did. Only the first has ids.
-    again = (index for index, each in enumerate(trace.records) if index and each.name == trace.records[0].name)
-    stop = next((index for index in again if trace.records[index].attributes["op"] == "GET_ROWS"), None)
-    return replace(trace, records=[_row_starts(record, tokens) for record in trace.records[:stop]])
+    with parsing(trace.origin, "the output of llama-eval-callback"):
+        tokens = trace.records[0].attributes["full_shape"][-2]
+        limits.TOKENS.check(tokens, trace.origin)
+        # A second forward call starts as the first did. Only the first has ids.
+        again = (index for index, each in enumerate(trace.records) if index and each.name == trace.records[0].name)
+        stop = next((index for index in again if trace.records[index].attributes["op"] == "GET_ROWS"), None)
+        return replace(trace, records=[_row_starts(record, tokens) for record in trace.records[:stop]])
 
 
 def translate(trace: Trace, model: Model) -> Translation:
@@ -37,7 +41,8 @@ def _row_starts(record: Record, tokens: int) -> Record:
     values = values.reshape(-1, *values.shape[-2:])
     values = (values[:, 0] if by_head else values[0])[:, : EDGE if full[-1] > 2 * EDGE else None]
     count = min(full[-3 if by_head else -2], tokens)
-    kept = [row for row in range(tokens - count, tokens) if row < tokens - count + EDGE or row >= tokens - EDGE]
+    rows = range(tokens - count, tokens)
+    kept = sorted({*rows[:EDGE], *rows[-EDGE:]})
     values, attributes = values[: len(kept)], {**record.attributes, "cut": True}
     return Record.holding(
         record.name, values, type=record.type, call=0, positions=tuple(kept), step=record.step, attributes=attributes

@@ -75,7 +75,7 @@ def _open_folder(folder: Path) -> ModelFiles:
         )
     tensors: dict[str, StoredTensor] = {}
     for shard in shards:
-        if not shard.is_file():
+        if not os.path.isfile(shard):
             raise InputError(f"The shard {shard} is missing. Copy or download the model again.")
         tensors |= read_safetensors(shard)
     return ModelFiles(folder, config, Store(with_slices(tensors)))

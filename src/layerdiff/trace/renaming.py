@@ -1,6 +1,5 @@
 """The user's own map from an engine's labels to node names: `--names`."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from layerdiff.errors import InputError
 from layerdiff.trace.trace import Trace
+from layerdiff.untrusted import parse_json, parsing, read_whole
 
 Names = Mapping[str, str] | str | os.PathLike[str] | Iterable[str] | None
 
@@ -56,10 +56,8 @@ def rename(traces: list[Trace], names: Names) -> list[Trace]:
 
 
 def _read_file(path: Path) -> dict[str, str]:
-    try:
-        pairs = json.loads(path.read_bytes())
-    except ValueError:
-        pairs = None
-    if not isinstance(pairs, dict) or not all(isinstance(node, str) for node in pairs.values()):
-        raise InputError(f'{path} is not a map of names. Write it as JSON, such as {{"blk{{N}}": "layers.{{N}}.out"}}.')
-    return pairs
+    with parsing(path, "a map of names", 'Write it as JSON, such as {"blk{N}": "layers.{N}.out"}.'):
+        pairs = parse_json(read_whole(path), path)
+        if not isinstance(pairs, dict) or not all(isinstance(node, str) for node in pairs.values()):
+            raise ValueError("it is not an object of strings")
+        return pairs

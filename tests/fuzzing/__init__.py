@@ -1,0 +1,1 @@
+"""Damages good inputs at random, and watches what layerdiff makes of them."""
