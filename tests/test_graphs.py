@@ -13,6 +13,8 @@ from engines.rotary import neighbour_order
 from layerdiff import InputError, load_model
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.run import Run
+from layerdiff.models.architectures import build_graph
+from layerdiff.models.files import open_files
 
 RUN = Run.from_calls([np.random.default_rng(1).integers(512, size=41).tolist()])  # past Mistral's window
 # float32 rounding through up to 30 layers.
@@ -131,7 +133,7 @@ def test_settings_that_change_the_maths(name, changes, tiny_model, reference, tm
 )
 def test_what_the_graph_lacks_is_refused_by_name(name, changes, named, tiny_model, tmp_path):
     with pytest.raises(InputError, match=named):
-        load_model(edited(tiny_model(name), tmp_path, changes))
+        build_graph(open_files(edited(tiny_model(name), tmp_path, changes)))
 
 
 def test_a_missing_shard_is_named(tiny_model, tmp_path):

@@ -53,7 +53,7 @@ def test_only_what_reads_from_torch_imports_it():
         for path in SOURCE.rglob("*.py")
         if {"torch", "transformers"} & {name.partition(".")[0] for name in imports_of(path)}
     }
-    outside = {path for path in users if not path.startswith("capturing/transformers/")}
+    outside = {path for path in users if not path.startswith(("capturing/transformers/", "models/traced/"))}
     assert outside == {"trace/foreign/torch_files.py"}
 
 

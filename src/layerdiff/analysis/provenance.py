@@ -20,7 +20,7 @@ def fingerprint(model: Model) -> str:
     It tells models, fine-tunes and quantisations apart without reading gigabytes. It is no checksum.
     """
     digest = hashlib.sha256(json.dumps(model.files.config.values, sort_keys=True, default=str).encode())
-    for name, tensor in sorted(model.store.tensors.items()):
+    for name, tensor in sorted(model.files.store.tensors.items()):
         digest.update(repr((name, tensor.type, tensor.shape)).encode())
         with tensor.path.open("rb", buffering=0) as file:
             file.seek(tensor.offset + tensor.size // 2)

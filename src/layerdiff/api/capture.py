@@ -35,6 +35,7 @@ def capture(
     tokens: Tokens = None,
     prompt: str | None = None,
     length: int | None = None,
+    trust_remote_code: bool = False,
     progress: Progress = silent,
     **engine_options: Any,
 ) -> Capture:
@@ -43,7 +44,7 @@ def capture(
         raise InputError("A capture runs one input. Give --tokens or --prompt; `check` is what compares the two.")
     options = EngineOptions.from_keywords(engine_options)
     runner = find_engine(engine, options)
-    loaded = load_model(model)
+    loaded = load_model(model, trust_remote_code=trust_remote_code)
     run = read_input(loaded, tokens, prompt, length).run_or_default(loaded)
     path = Path(output).expanduser()
     check_replaceable(path)

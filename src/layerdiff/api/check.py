@@ -25,6 +25,7 @@ from layerdiff.finding import Report
 from layerdiff.graph.run import Run
 from layerdiff.inputs.comparison import compare_tokens
 from layerdiff.inputs.given import GivenInput, Tokens, read_input
+from layerdiff.models.architectures import find_architecture
 from layerdiff.models.files import open_files
 from layerdiff.models.model import Model, ModelSource, load_model
 from layerdiff.numerics.formats import format_named
@@ -51,6 +52,7 @@ def check(
     budget: float | None = None,
     cluster: str | None = None,
     original: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
     faults: Iterable[str | os.PathLike[str]] = (),
     keep: str | os.PathLike[str] | None = None,
     allow: str | Iterable[str] = (),
@@ -87,9 +89,9 @@ def check(
     load_fault_files(faults)
     progress("Opening the model", 0)
     try:
-        loaded = load_model(model)
+        loaded = load_model(model, original=original, trust_remote_code=trust_remote_code)
     except InputError:
-        if original is None or isinstance(model, Model):
+        if original is None or isinstance(model, Model) or not find_architecture(open_files(model)):
             raise
         from layerdiff.api.audit import audit
 
@@ -100,6 +102,8 @@ def check(
         return result
     if original is not None:
         open_files(original)
+    if cluster and loaded.traced:
+        raise InputError(f"transformers is the reference for {loaded.name}, and runs only here. Leave out --cluster.")
     given = read_input(loaded, tokens, prompt, length)
     provenance = stamp(fingerprint(loaded), _engine_commit(engine, command, options), note)
 
@@ -109,13 +113,14 @@ def check(
             recorded = replace(recorded, given_calls=asked.as_calls())
         own = read_run(recorded, loaded)
         about_input = _compare_inputs(loaded, own, given, asked)
+        fitted = loaded.for_length(len(own or asked or ()))
         examinations: list[Examination] = []
 
         def replay(each: Trace) -> Report:
             examinations.append(
                 examine(
                     each,
-                    loaded,
+                    fitted,
                     run=asked,
                     precision=precision,
                     budget=budget,
@@ -138,8 +143,8 @@ def check(
             found,
             verdict="diverges" if about_input.findings else found.verdict,
             findings=about_input.findings + found.findings,
-            notes=about_input.notes + found.notes,
-            gaps=about_input.gaps + recorded.gaps + found.gaps,
+            notes=about_input.notes + (loaded.traced.notes if loaded.traced else []) + found.notes,
+            gaps=about_input.gaps + recorded.gaps + found.gaps + (loaded.traced.gaps if loaded.traced else []),
             compared=_compared(recorded, given, own, original is not None),
         )
         # The trace may be gone once this returns.
@@ -148,7 +153,7 @@ def check(
             found.notes.insert(0, save_repros(examination, found, repro_folder))
         found = allow_faults(found, allowed, is_conclusive(replayed))
         if needs_detail(paths) or detail is True or (detail == "failing" and found.verdict != "agrees"):
-            found.detail = measure_detail(examination, loaded, progress)
+            found.detail = measure_detail(examination, fitted, progress)
         if commit := recorded.metadata.get("commit"):
             provenance.engine_commit = str(commit)
         return found

@@ -39,6 +39,9 @@ BaselineOption = Annotated[
 NoteOption = Annotated[
     str | None, typer.Option("--note", metavar="TEXT", help="What you changed, for `layerdiff history`.")
 ]
+TrustOption = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let transformers run the code that comes with the model.")
+]
 FaultsOption = Annotated[
     list[Path] | None,
     typer.Option("--faults", metavar="FILE.py", help="Run this file, which registers faults of your own. Repeatable."),

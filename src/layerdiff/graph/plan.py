@@ -33,6 +33,18 @@ class Pin(Protocol):
 
 
 @dataclass(frozen=True)
+class Fixed:
+    """A pin that holds values worked out once."""
+
+    rows: Array
+    values: Array
+    complete: bool = True
+
+    def pinned(self, rows: Array, keys: int, rounding: Rounding) -> tuple[Array, None]:
+        return self.values[None, np.searchsorted(self.rows, rows)], None
+
+
+@dataclass(frozen=True)
 class Step:
     node: Node
     computed: Array

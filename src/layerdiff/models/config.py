@@ -79,6 +79,15 @@ _INERT_STARTS = ("_", "summary_", "unsloth")
 _INERT_ENDS = ("_token_id", "_pdrop", "_dropout", "_version")
 
 
+class UnsupportedSetting(InputError):
+    def __init__(self, origin: str, setting: str) -> None:
+        super().__init__(
+            f"{origin} sets {setting}, which layerdiff's graph does not implement. "
+            "If it does not change the forward pass, remove it from a copy of the config."
+        )
+        self.setting = setting
+
+
 class Config:
     """Settings under their Hugging Face names. It remembers which ones were read."""
 
@@ -119,10 +128,7 @@ class Config:
             raise self.refusal(key)
 
     def refusal(self, key: str) -> InputError:
-        return InputError(
-            f"{self.origin} sets {key} = {self.values.get(key)!r}, which layerdiff's graph does not implement. "
-            "If it does not change the forward pass, remove it from a copy of the config."
-        )
+        return UnsupportedSetting(self.origin, f"{key} = {self.values.get(key)!r}")
 
     def refuse_unread(self) -> None:
         """A setting that is neither read nor known to be inert could change the maths, unless it is switched off."""

@@ -2,7 +2,7 @@
 
 import re
 
-_ROLES = (
+ROLES = (
     *("attn_norm", "q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache", "scores", "probs"),
     *("attn", "attn_out", "attn_post_norm", "attn_residual", "ffn_norm", "router", "experts", "expert_weights"),
     *("ffn_gate", "ffn_up", "ffn_act", "ffn_out", "ffn_post_norm", "out"),
@@ -10,7 +10,7 @@ _ROLES = (
 _OUTSIDE_LAYERS = {"embed": (-1, 0)} | {
     name: (1 << 30, index) for index, name in enumerate(("final_norm", "logits", "token_probs", "next_token"))
 }
-_IN_LAYER = re.compile(rf"layers\.([0-9]{{1,9}})\.({'|'.join(_ROLES)})")
+_IN_LAYER = re.compile(rf"layers\.([0-9]{{1,9}})\.({'|'.join(ROLES)})")
 
 INPUT_NAMES = ("tokens", "steps")
 
@@ -18,7 +18,7 @@ INPUT_NAMES = ("tokens", "steps")
 def execution_key(name: str) -> tuple[int, int] | None:
     """Sorts node names in order of execution. None for a name that is not a node's."""
     match = _IN_LAYER.fullmatch(name)
-    return (int(match[1]), _ROLES.index(match[2])) if match else _OUTSIDE_LAYERS.get(name)
+    return (int(match[1]), ROLES.index(match[2])) if match else _OUTSIDE_LAYERS.get(name)
 
 
 def node_role(name: str) -> str:

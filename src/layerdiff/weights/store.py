@@ -88,7 +88,7 @@ class Weight:
         if self.reader or self.transposed:
             table: Array = self.read(store)[indices]
             return table
-        return np.concatenate([store.read(self.name, index, index + 1) for index in indices.tolist()])
+        return np.concatenate([store.read(self.name, row, row + 1) for row in (self.first + indices).tolist()])
 
     def viewed(self, view: Callable[[Array], Array]) -> "Weight":
         """This weight with `view` applied to its values."""

@@ -100,7 +100,11 @@ def head_scopes(suspect: Suspect, graph: Graph) -> list[Suspect]:
     if len(counts) > 1 or suspect.heads or (count := counts.pop()) < 2:
         return []
     choices: list[tuple[int, ...]] = [(head,) for head in range(count)]
-    for first in {1, count // 2, graph["layers.0.k"].heads} - {count, count - 1}:
+    for first in {1, count // 2, *(graph[name].heads for name in graph.by_role.get("k", ())[:1])} - {
+        0,
+        count,
+        count - 1,
+    }:
         choices.append(tuple(range(first, count)))
     return [replace(suspect, heads=heads) for heads in choices]
 

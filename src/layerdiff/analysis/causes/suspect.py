@@ -99,7 +99,8 @@ class Suspect:
         edit = self.edits.get(node.role)
         if edit is None or (self.layers is not None and node.layer not in self.layers):
             return None
-        faulty = within_scopes(edit, node)
+        # A role can be another operation in another layer, as where only some layers have experts.
+        faulty = within_scopes(edit, node) if isinstance(node.operation.core, self.fault.on) else None
         if faulty is None or (self.rows is None and self.heads is None):
             return faulty
         if self.heads and max(self.heads) >= node.heads:

@@ -11,9 +11,8 @@ from layerdiff.analysis.judge import whitened
 from layerdiff.analysis.replay import Replay
 from layerdiff.graph.attention import Cache
 from layerdiff.graph.evaluate import Evaluator
-from layerdiff.graph.plan import Changes, Pin
+from layerdiff.graph.plan import Changes, Fixed, Pin
 from layerdiff.numerics.formats import Array
-from layerdiff.numerics.rounding import Rounding
 
 _SAMPLES = 4
 _LANE_BUDGET = 1 << 23  # values of one node, over all hypotheses
@@ -40,18 +39,6 @@ class Deadline:
     def check(self) -> None:
         if self.spent >= 1:
             raise OutOfTime
-
-
-@dataclass(frozen=True)
-class Fixed:
-    """A pin that holds values worked out once."""
-
-    rows: Array
-    values: Array
-    complete: bool = True
-
-    def pinned(self, rows: Array, keys: int, rounding: Rounding) -> tuple[Array, None]:
-        return self.values[None, np.searchsorted(self.rows, rows)], None
 
 
 def column_limit(replay: Replay, target: str, bad_channels: Array) -> int | None:

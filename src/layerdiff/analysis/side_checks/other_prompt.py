@@ -16,7 +16,7 @@ _SAME, _OTHER = 0.02, 0.2
 
 def check_prompt(binding: Binding, model: Model, result: SideResult) -> None:
     embed, run = binding.observed["embed"], binding.run
-    if embed.columns < _FEWEST_COLUMNS:
+    if embed.columns < _FEWEST_COLUMNS or "table" not in embed.node.operation.weights():
         return
 
     def differences(rows: Array) -> tuple[Array, Array]:

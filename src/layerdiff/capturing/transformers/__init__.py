@@ -20,18 +20,28 @@ def capture(model: Model, run: Run, output: Path, options: EngineOptions, progre
     if not (find_spec("torch") and find_spec("transformers")):
         raise InputError("This engine needs PyTorch and transformers. Run: pip install 'layerdiff[torch]'")
     progress("Loading transformers", 0)
-    from layerdiff.capturing.transformers.running import forward_calls, load, using_threads
+    from layerdiff.capturing.transformers.running import forward_calls, load, recording, using_threads
 
     with using_threads(options.threads):
         network = load(model, options)
-        with capture_model(network, output):
+        with recording(network, output, by_module=model.traced is not None):
             try:
-                forward_calls(network, run, options.cache, progress)
+                forward_calls(network, _calls(model, run, options.cache), options.cache, progress)
             except (InputError, OSError):
                 raise
             except Exception as error:  # whatever the model raises is the engine's crash
                 return f"{type(error).__name__}: {error}"
     return ""
+
+
+def _calls(model: Model, run: Run, use_cache: bool) -> list[list[int]]:
+    """Without a cache, all the tokens go into one call."""
+    first, *later = run.as_calls()
+    if not use_cache or (model.traced and not model.traced.continues(1)):
+        return [run.tokens.tolist()]
+    if model.traced and any(len(call) > 1 for call in later) and not model.traced.continues(2):
+        return [first, *([token] for call in later for token in call)]
+    return [first, *later]
 
 
 @contextmanager
@@ -45,7 +55,7 @@ def capture_model(model: Any, path: str | os.PathLike[str] | None = None) -> Ite
     if not target:
         yield
         return
-    from layerdiff.capturing.transformers.hooks import instrumented
+    from layerdiff.capturing.transformers.running import recording
 
-    with instrumented(model, Path(target).expanduser()):
+    with recording(model, Path(target).expanduser()):
         yield

@@ -18,8 +18,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from layerdiff.capturing.transformers.attention import by_token, watch_attention
 from layerdiff.capturing.transformers.session import Session
 from layerdiff.capturing.transformers.stock import is_stock
-from layerdiff.errors import InputError
-from layerdiff.models.architectures import architectures
 
 
 @dataclass(frozen=True)
@@ -88,15 +86,7 @@ _LAYOUTS = {
 
 
 @contextmanager
-def instrumented(model: Any, path: Path) -> Iterator[None]:
-    # A compiled model or an adapter wraps the transformers model.
-    modules = model.modules() if isinstance(model, Module) else ()
-    whole: Any = next((each for each in modules if isinstance(each, transformers.PreTrainedModel)), None)
-    if whole is None or whole.config.model_type not in architectures():
-        raise InputError(
-            f"capture_model takes a transformers model of one of these types: {', '.join(architectures())}. "
-            "Record any other with layerdiff.Recorder."
-        )
+def instrumented(whole: Any, path: Path) -> Iterator[None]:
     with closing(Session(whole, path)) as session, ExitStack() as undo:
         _Hooks(session, _LAYOUTS.get(whole.config.model_type, _DECODER), undo).attach(whole)
         yield
@@ -131,7 +121,7 @@ class _Hooks:
         self.tap(base, self.layout.final_norm, "", "final_norm", None, None)
         self.after(base, lambda output, options: session.end_call())
         if whole is not base and whole.get_output_embeddings() is not None:
-            self.after(whole, self.record_logits)
+            self.after(whole, session.record_logits)
         self.hook_count = RemovableHandle.next_id
 
     def attach_layer(self, index: int, layer: Any) -> Module:
@@ -219,14 +209,6 @@ class _Hooks:
         tensors = [each for each in (*arguments, *options.values()) if isinstance(each, Tensor)]
         for each in tensors[1:3]:
             self.session.hold("expert_weights" if each.is_floating_point() else "experts", each)
-
-    def record_logits(self, output: Any, options: dict[str, Any]) -> None:
-        session = self.session
-        logits = output.logits if hasattr(output, "logits") else next(each for each in output if each.ndim > 1)
-        rows, kept = logits.reshape(-1, logits.shape[-1]), options.get("logits_to_keep")
-        every = range(session.start, session.stop)
-        positions = [every[index] for index in kept.tolist()] if isinstance(kept, Tensor) else every[-len(rows) :]
-        session.recorder.record("logits", rows, positions=None if positions == every else positions)
 
     def tap(
         self, owner: Module, name: str, input_role: str, output_role: str, layer: int | None, late: bool | None

@@ -1,52 +1,51 @@
 """Loads a model with transformers, and runs it."""
 
-import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from layerdiff.capturing.options import EngineOptions
+from layerdiff.capturing.transformers.hooks import instrumented
+from layerdiff.capturing.transformers.modules import recording_modules
 from layerdiff.errors import InputError
-from layerdiff.graph.run import Run
+from layerdiff.models.architectures import architectures
 from layerdiff.models.model import Model
+from layerdiff.models.traced import Checkpoint
+from layerdiff.models.traced.loading import load_pretrained, quietly, run_calls
 from layerdiff.numerics.formats import TF32, format_named
 from layerdiff.progress import Progress
 
 
 def load(model: Model, options: EngineOptions) -> Any:
-    settings: dict[str, Any] = {"attn_implementation": options.attention, "dtype": _dtype(options.dtype)}
-    path = model.files.path
-    if model.files.is_gguf:
-        path, settings["gguf_file"] = path.parent, path.name
-    logging: Any = transformers.utils.logging
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        network: Any = transformers.AutoModelForCausalLM.from_pretrained(path, **settings)
-        return network.to(options.device or "cpu").eval()
-    except Exception as error:  # a missing device alone is reported by three different classes
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"transformers could not load {model.name} ({type(error).__name__}: {cause}). "
-            "Check --attention, --device and --dtype."
-        ) from error
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()
+    trusted = model.traced is not None and model.traced.checkpoint.trust_remote_code
+    return load_pretrained(
+        Checkpoint(model.name, model.files.path, trusted),
+        "Check --attention, --device and --dtype.",
+        options.device or "cpu",
+        attn_implementation=options.attention,
+        dtype=_dtype(options.dtype),
+    )
 
 
-def forward_calls(network: Any, run: Run, use_cache: bool, progress: Progress) -> None:
-    """Without a cache, all the tokens go into one call."""
-    calls = run.as_calls() if use_cache else [run.tokens.tolist()]
-    keyword = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
-    cache = transformers.DynamicCache(config=network.config) if use_cache else None
-    with torch.inference_mode():
-        for index, ids in enumerate(calls):
+def recording(model: Any, path: Path, by_module: bool = False) -> AbstractContextManager[None]:
+    """Under the names of nodes where the architecture has a graph, and else under those of its modules."""
+    # A compiled model or an adapter wraps the transformers model.
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    whole: Any = next((each for each in modules if isinstance(each, transformers.PreTrainedModel)), None)
+    if whole is None:
+        raise InputError("capture_model takes a transformers model. Record any other with layerdiff.Recorder.")
+    known = whole.config.model_type in architectures() and not by_module
+    return instrumented(whole, path) if known else recording_modules(whole, path)
+
+
+def forward_calls(network: Any, calls: list[list[int]], use_cache: bool, progress: Progress) -> None:
+    with torch.inference_mode(), quietly():
+        for index, _ in enumerate(run_calls(network, calls, use_cache), 1):
             progress("Running transformers", index / len(calls))
-            network(torch.tensor([ids], device=network.device), use_cache=use_cache, **{keyword: cache})
 
 
 @contextmanager

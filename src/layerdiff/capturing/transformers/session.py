@@ -17,8 +17,8 @@ _ALWAYS_COPIED = {"k_cache", "v_cache", "probs", "out"}
 
 
 class Session:
-    def __init__(self, model: Any, path: Path) -> None:
-        self.path = path
+    def __init__(self, model: Any, path: Path, engine: str = "transformers") -> None:
+        self.path, self._engine = path, engine
         self._dtype = model.dtype
         self.attention = str(model.config._attn_implementation)
         self.recorder = self._open()
@@ -66,6 +66,13 @@ class Session:
         self._cached = _length(self.cache)
         self.flush()
 
+    def record_logits(self, output: Any, options: dict[str, Any]) -> None:
+        logits = output.logits if hasattr(output, "logits") else next(each for each in output if each.ndim > 1)
+        rows, kept = logits.reshape(-1, logits.shape[-1]), options.get("logits_to_keep")
+        every = range(self.start, self.stop)
+        positions = [every[index] for index in kept.tolist()] if isinstance(kept, Tensor) else every[-len(rows) :]
+        self.recorder.record("logits", rows, positions=None if positions == every else positions)
+
     def hold(self, role: str, values: Tensor, *, replace: bool = True) -> None:
         """Keep a copy, tokens first: of a module that runs twice, the last result is the one that counts."""
         name = role if self.layer is None else f"layers.{self.layer}.{role}"
@@ -101,11 +108,15 @@ class Session:
 
     def _open(self) -> Recorder:
         versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
-        return Recorder(self.path, engine="transformers", attention=self.attention, versions=versions)
+        return Recorder(self.path, engine=self._engine, attention=self.attention, versions=versions)
 
 
 def _length(cache: Any) -> int:
-    return 0 if cache is None else int(cache.get_seq_length())
+    """0 for a recurrent state, which does not count its tokens."""
+    try:
+        return int(cache.get_seq_length())
+    except (AttributeError, ValueError):
+        return 0
 
 
 def _hidden_precision(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -6,7 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from layerdiff.cli.options import LengthOption, ModelOption, PromptOption, TokensOption, with_engine_options
+from layerdiff.cli.options import (
+    LengthOption,
+    ModelOption,
+    PromptOption,
+    TokensOption,
+    TrustOption,
+    with_engine_options,
+)
 from layerdiff.cli.output import progress_bar
 from layerdiff.finding import EXIT_STATUS
 from layerdiff.report.text import counted, printable
@@ -20,6 +27,7 @@ def command(
     tokens: TokensOption = None,
     prompt: PromptOption = None,
     length: LengthOption = None,
+    trust_remote_code: TrustOption = False,
     **engine_options: Any,
 ) -> None:
     """Record a trace from an engine, without checking it."""
@@ -28,7 +36,15 @@ def command(
 
     with progress_bar() as progress:
         result = capture(
-            engine, model, output, tokens=tokens, prompt=prompt, length=length, progress=progress, **engine_options
+            engine,
+            model,
+            output,
+            tokens=tokens,
+            prompt=prompt,
+            length=length,
+            trust_remote_code=trust_remote_code,
+            progress=progress,
+            **engine_options,
         )
     if result.crash:
         print(printable(f"{engine} crashed ({result.crash}). {result.path} holds what came before."), file=sys.stderr)

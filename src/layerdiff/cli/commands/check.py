@@ -17,6 +17,7 @@ from layerdiff.cli.options import (
     NoteOption,
     PromptOption,
     TokensOption,
+    TrustOption,
     with_engine_options,
 )
 from layerdiff.cli.output import ReportOption, finish, progress_bar
@@ -58,6 +59,7 @@ def command(
         str | None, typer.Option(metavar="MODEL", help="Also compare --model with the model it was converted from.")
     ] = None,
     cluster: ClusterOption = None,
+    trust_remote_code: TrustOption = False,
     faults: FaultsOption = None,
     keep: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the trace, and a command's output, in this folder.")
@@ -91,6 +93,7 @@ def command(
             precision=precision,
             budget=budget,
             original=original,
+            trust_remote_code=trust_remote_code,
             cluster=cluster,
             faults=faults or (),
             keep=keep,

@@ -9,6 +9,7 @@ import numpy as np
 
 from layerdiff.dialects.llama_cpp.nodes import LOGITS, CallReader
 from layerdiff.dialects.llama_cpp.rounding import CACHE_FORMATS, precision_of, rotate
+from layerdiff.dialects.llama_cpp.traced_nodes import TracedReader
 from layerdiff.dialects.translation import Translation, split_columns
 from layerdiff.graph.node import Graph, Node
 from layerdiff.graph.rope import Rope
@@ -27,11 +28,13 @@ def translate(trace: Trace, model: Model) -> Translation:
     records: list[tuple[str, Record]] = []
     rotations: dict[str, int] = {}
     for _, group in groupby(captured, lambda record: record.call):
-        reader = CallReader(model.graph)
+        reader = TracedReader(model.graph, model.traced.file_rows) if model.traced else CallReader(model.graph)
         for record in group:
             reader.read(record)
         if record is captured[-1]:
             reader.drop_unfinished()
+        if isinstance(reader, TracedReader):
+            reader.finish()
         rotations |= reader.rotations
         for name, record in _with_gates(reader.nodes, model.graph).items():
             converted = _converted(record, model.graph[name], reader)

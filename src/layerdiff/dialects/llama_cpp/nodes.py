@@ -73,7 +73,7 @@ _STEPS = {
     **{(operation, "sum of weights"): "sum of weights" for operation in ("CLAMP", "SCALE")},
 }
 _ROTATED = ("q", "q_rope", "scaled query", "k", "k_rope", "v", "mixed")
-_COPIES = {"RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE", "CONT", "CPY", "DUP", "GET_ROWS", "SET_ROWS"}
+COPIES = {"RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE", "CONT", "CPY", "DUP", "GET_ROWS", "SET_ROWS"}
 _ACTIVATIONS = re.compile(r"GLU|GELU|SILU|RELU|UNARY|SQR|^MUL$")
 
 
@@ -103,9 +103,9 @@ class CallReader:
     def read(self, record: Record) -> None:
         operation = str(record.attributes.get("op", ""))
         names = [str(name) for name in record.attributes.get("sources", ())]
-        sources = [self._latest.get(name) or self._latest.get(_bare(name), (None, record)) for name in names]
+        sources = [self._latest.get(name) or self._latest.get(bare_name(name), (None, record)) for name in names]
         meanings = [meaning for meaning, _ in sources]
-        if operation in _COPIES:
+        if operation in COPIES:
             meaning = self._copied(record, operation, names, meanings)
         else:
             meaning = self._computed(record, operation, names, meanings)
@@ -142,11 +142,11 @@ class CallReader:
         source = sources[0] if sources else None
         if cache and "cache_type" in record.attributes:
             meaning = _Meaning(f"{cache[1]}_cache", int(cache[2]))
-        elif operation == "GET_ROWS" and names and _bare(names[0]) == "token_embd.weight":
+        elif operation == "GET_ROWS" and names and bare_name(names[0]) == "token_embd.weight":
             meaning = _Meaning("embed")
             if "embed" in self.nodes:  # some builds look the tokens up again, for a path that they do not take
                 return meaning
-        elif operation == "GET_ROWS" and names and _bare(names[0]) == "position_embd.weight":
+        elif operation == "GET_ROWS" and names and bare_name(names[0]) == "position_embd.weight":
             return _Meaning("position")
         elif named and named[1] == "ffn_moe_topk":
             meaning = _Meaning("experts", int(named[2]))
@@ -167,7 +167,7 @@ class CallReader:
         if named and (operation, named[1]) in _BY_NAME and not any("_rot" in name for name in names):
             return _Meaning(_BY_NAME[operation, named[1]], int(named[2]))
         known = [source for source in sources if source]
-        weight = next(filter(None, (_WEIGHT.fullmatch(_bare(name)) for name in names)), None)
+        weight = next(filter(None, (_WEIGHT.fullmatch(bare_name(name)) for name in names)), None)
         if weight and weight[2] in _BY_WEIGHT:
             if weight[3] == "bias" and known:
                 return known[0]
@@ -200,5 +200,5 @@ class CallReader:
 
 
 @lru_cache(maxsize=1 << 14)
-def _bare(name: str) -> str:
+def bare_name(name: str) -> str:
     return _DECORATION.sub("", name)

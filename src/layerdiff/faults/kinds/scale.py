@@ -25,13 +25,14 @@ def _times(value: float) -> Callable[[Array], Array]:
 
 
 def _known_factors(graph: Graph) -> dict[str, float]:
-    width, query = graph["embed"].width, graph["layers.0.q"]
-    head_size = query.width / query.heads
+    width, query = graph["embed"].width, graph[graph.by_role.get("q", ["embed"])[0]]
+    heads = query.heads or 1
+    head_size = query.width / heads
     sizes = {
         "√width": width**0.5,
         "√head size": head_size**0.5,
         "head size": head_size,
-        "√heads": query.heads**0.5,
+        "√heads": heads**0.5,
         "√(head size × heads / width)": (query.width / width) ** 0.5,
         "√2": 2**0.5,
         "ln 2": float(np.log(2)),

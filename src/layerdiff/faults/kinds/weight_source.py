@@ -53,6 +53,6 @@ def _other_tensor(site: Site[Operation]) -> Iterator[Variant]:
     fix="tie the head only where tie_word_embeddings is set and the file has no head",
 )
 def _tied_head(site: Site[Linear]) -> Iterator[Variant]:
-    table = site.graph["embed"].operation.core.weights()["table"]
-    if site.node.role == "logits" and table.name != site.operation.weight.name:
+    table = site.graph["embed"].operation.core.weights().get("table")
+    if site.node.role == "logits" and table and table.name != site.operation.weight.name:
         yield Variant(change(weight=table))

@@ -1,0 +1,71 @@
+"""A graph for any causal language model that transformers can run, made by watching it run.
+
+Its nodes lie at the boundaries of the model's modules. What behaves as one of our own operations becomes that
+operation, and the rest is computed by the model's own code. PyTorch is imported only when a model is traced.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from layerdiff.graph.node import Graph
+from layerdiff.numerics.formats import Array
+from layerdiff.weights.store import Store
+
+Part = tuple[str, Array | None]
+"""A node, and its columns in a module's fused value unless it is all of that."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a module's tensor holds its tokens."""
+
+    shape: tuple[int, ...]
+    """For a single token."""
+    axis: int
+
+    def for_tokens(self, count: int) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], count, *self.shape[self.axis + 1 :])
+
+    def as_rows(self, values: Array) -> Array:
+        """`[tokens, width]`"""
+        return np.moveaxis(values, self.axis, 0).reshape(values.shape[self.axis], -1)
+
+    def from_rows(self, rows: Array) -> Array:
+        return np.moveaxis(rows.reshape(len(rows), *np.delete(self.shape, self.axis)), 0, self.axis)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A module's input or output that holds nodes."""
+
+    layout: Layout
+    parts: tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What transformers is asked to load."""
+
+    name: str
+    path: Path
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class Traced:
+    checkpoint: Checkpoint
+    store: Store
+    graph_for: Callable[[int], Graph]
+    """The graph for inputs up to some length. With 0 it holds for any length, but does not look inside attention."""
+    places: Mapping[str, list[Place | None]]
+    """By a module's path, or by that and `.input`: what it holds each time that the module runs in a forward call."""
+    longest_input: int | None
+    continues: Callable[[int], bool]
+    """Whether transformers' own code is right when calls of this many tokens follow the first."""
+    notes: list[str]
+    gaps: list[str]
+    file_rows: Mapping[str, tuple[str, Array]]
+    """For the nodes that one tensor of a GGUF file makes, its name and its row for each of the node's columns."""

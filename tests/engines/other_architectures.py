@@ -1,0 +1,74 @@
+"""Tiny random models of any architecture that transformers has, shrunk from its default config."""
+
+from pathlib import Path
+
+_SIZES = {
+    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 256),
+    **dict.fromkeys(("hidden_size", "n_embd", "d_model", "word_embed_proj_dim", "lru_width", "embedding_size"), 64),
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"), 4),
+    **dict.fromkeys(("num_attention_heads", "n_head", "n_heads", "attention_heads", "decoder_attention_heads"), 4),
+    **dict.fromkeys(("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "dff", "decoder_ffn_dim"), 96),
+    **dict.fromkeys(("intermediate_size_mlp", "dense_intermediate_size"), 96),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"), 32),
+    **dict.fromkeys(("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"), 8),
+    **dict.fromkeys(("num_experts_per_tok", "moe_k", "n_group", "num_key_value_heads"), 2),
+    **dict.fromkeys(("topk_group", "first_k_dense_replace", "n_groups", "mamba_n_groups", "bos_token_id"), 1),
+    **dict.fromkeys(
+        ("head_dim", "kv_channels", "linear_key_head_dim", "linear_value_head_dim", "qk_nope_head_dim"), 16
+    ),
+    **dict.fromkeys(("state_size", "mamba_d_state", "ssm_state_size", "chunk_size", "mamba_chunk_size"), 16),
+    **dict.fromkeys(("kv_lora_rank", "q_lora_rank"), 32),
+    **dict.fromkeys(("sliding_window", "window_size", "attention_chunk_size", "attention_window_size"), 24),
+    **dict.fromkeys(("rotary_dim", "qk_rope_head_dim", "mamba_n_heads"), 8),
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "v_head_dim": 16, "pad_token_id": 0, "eos_token_id": 2},
+}
+_LATENT = {"num_key_value_heads": 4, "head_dim": 8}
+_CHANGES = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "deepseek_v2": _LATENT,
+    "deepseek_v3": _LATENT,
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "glm4_moe_lite": _LATENT,
+    "gpt_neo": {"num_heads": 4, "attention_types": [[["global", "local"], 2]]},
+    "granite": {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"full_attn_idxs": [1, 3], "block_auto_adjust_ff_dim": False},
+    "mamba2": {"num_heads": 8},
+    "minicpm3": _LATENT,
+    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16, "moe_shared_expert_intermediate_size": 32},
+    "olmo2": {"head_dim": 16},
+    "youtu": _LATENT,
+}
+
+
+def build(model_type, folder, **changes) -> Path:
+    """Write config.json and model.safetensors into `folder`, and return it. Raises ValueError if it stays large."""
+    import torch
+    import transformers
+
+    kind = transformers.CONFIG_MAPPING[model_type]
+    usual = kind().to_dict()
+    settings = {key: size for key, size in _SIZES.items() if key in usual and not isinstance(usual[key], list | dict)}
+    config = kind(**settings | _CHANGES.get(model_type, {}) | changes)
+    with torch.device("meta"):
+        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    if size > 20_000_000:
+        raise ValueError(f"{model_type} still has {size:,} parameters")
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            _randomise(name, parameter)
+    model.save_pretrained(folder)
+    return Path(folder)
+
+
+def _randomise(name, parameter):
+    """The usual start would leave attention uniform, activations linear, and norms and biases without effect."""
+    if parameter.ndim < 2 or "norm" in name or "A_log" in name:
+        parameter.add_(parameter.clone().normal_(0, 0.2))
+    elif parameter.shape[0] >= 256 and any(part in name for part in ("emb", "wte", "wpe", "lm_head")):
+        parameter.normal_(0, 0.2)
+    else:
+        parameter.normal_(0, parameter.shape[-1] ** -0.5)
