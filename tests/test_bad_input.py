@@ -183,6 +183,25 @@ def test_shards_stay_in_their_folder(cli, model, tmp_path):
     assert_refused(cli, ("audit", tmp_path, "--original", model), "index.json", "outside its folder")
 
 
+def test_no_other_file_is_read_in_place_of_the_one_given(cli, model, tmp_path):
+    folder = Path(shutil.copytree(model, tmp_path / "model"))
+    tuned = shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
+    assert layerdiff.load_model(folder / "model.safetensors").files.path == folder
+    assert_refused(cli, ("audit", tuned, "--original", model), "tuned.safetensors", "not among")
+    (folder / "model.safetensors").rename(folder / "base.safetensors")
+    assert_refused(cli, ("audit", folder, "--original", model), "both hold")
+    np.savez(tmp_path / "run.npz", embed=np.ones(4))
+    written(tmp_path / "run.bin", bytes(8)), written(tmp_path / "run-tokens.bin", bytes(4))
+    assert layerdiff.read_trace(tmp_path / "run.npz").records[0].name == "embed"
+
+
+@pytest.mark.parametrize("name", ["trace", "trace.npz"])
+def test_the_folder_of_keep_stands_for_its_trace_and_not_its_log(name, tmp_path):
+    written(tmp_path / "engine.log", "logits: 0.1 0.2 0.3\n")
+    layerdiff.convert({"embed": np.ones(4)}, tmp_path / name)
+    assert layerdiff.read_trace(tmp_path).records[0].name == "embed"
+
+
 def test_an_absurd_length(cli, model):
     assert_refused(cli, ("check", "--model", model, "--length", 10**12, "--", "true"), "--length", "the limit")
 

@@ -134,6 +134,7 @@ SAVED = {
     "blank_lines": lambda text: "\n" + text.replace("\n", "\n \n"),
     "no_last_line_break": str.rstrip,
     "other_lines": lambda text: text.replace("\n", "\n[warn] cache: 12 MiB, 3 of 4 slots {busy}\n"),
+    "copied_from_a_page": lambda text: text.replace(" ", "\xa0"),
     "colour": lambda text: text.replace("\n", "\x1b[0m\n\x1b[32m"),
     **{
         f"prefix {prefix}": lambda text, prefix=prefix: prefix + text.replace("\n", f"\n{prefix}")

@@ -65,7 +65,7 @@ def parse_json(text: bytes, origin: object) -> Any:
 
 def whole_numbers(values: Any) -> tuple[int, ...]:
     """A list from JSON. `int` would take 2.5 for 2, and the text "12" for the list 1, 2."""
-    if not isinstance(values, list) or not all(type(each) is int or each == int(each) for each in values):
+    if not isinstance(values, list) or not all(isinstance(each, int | float) and each % 1 == 0 for each in values):
         raise ValueError(f"{values!r:.60} stands where whole numbers belong")
     return tuple(map(int, values))
 

@@ -15,6 +15,7 @@ from layerdiff.weights.stacks import with_slices
 from layerdiff.weights.store import Store
 from layerdiff.weights.tensor import StoredTensor
 
+_INDEX = "model.safetensors.index.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -38,7 +39,7 @@ def open_files(model: str | os.PathLike[str]) -> ModelFiles:
     if path.is_dir():
         return _open_folder(path)
     if path.is_file() and path.suffix in (".safetensors", ".json"):
-        return _open_folder(path.parent)
+        return _open_beside(path)
     if path.is_file():
         from layerdiff.models.gguf_config import gguf_config
         from layerdiff.weights.gguf_file import read_gguf
@@ -62,7 +63,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _open_folder(folder: Path) -> ModelFiles:
     config = Config(read_json(folder / "config.json"), str(folder / "config.json"))
-    index = folder / "model.safetensors.index.json"
+    index = folder / _INDEX
     if (folder / "model.safetensors").exists():
         shards = [folder / "model.safetensors"]
     elif index.exists():
@@ -77,8 +78,25 @@ def _open_folder(folder: Path) -> ModelFiles:
     for shard in shards:
         if not os.path.isfile(shard):
             raise InputError(f"The shard {shard} is missing. Copy or download the model again.")
-        tensors |= read_safetensors(shard)
+        part = read_safetensors(shard)
+        if repeated := sorted(part.keys() & tensors.keys()):
+            other = tensors[repeated[0]].path.name
+            raise InputError(
+                f"{shard} and {other} both hold {repeated[0]}. Keep one copy of the weights in the folder."
+            )
+        tensors |= part
     return ModelFiles(folder, config, Store(with_slices(tensors)))
+
+
+def _open_beside(file: Path) -> ModelFiles:
+    """A file stands for its folder, unless that would put another config or other weights in its place."""
+    files = _open_folder(file.parent)
+    if file.name not in {"config.json", _INDEX, *(tensor.path.name for tensor in files.store.tensors.values())}:
+        raise InputError(
+            f"{file} is not among the files that the model in its folder loads. "
+            "Copy it to a folder of its own, in which the files are called config.json and model.safetensors."
+        )
+    return files
 
 
 def _listed_shards(index: Path) -> list[Path]:

@@ -53,8 +53,8 @@ def read_folder(folder: Path) -> Trace:
         with parsing(origin, "an entry of a trace", "Record the trace again."):
             entry = {**parse_json(line, origin)}
             if number == 1 and entry["version"] != VERSION:
-                raise InputError(f"{folder} has trace version {entry['version']}. Upgrade layerdiff to read it.")
-            if "name" in entry:
+                raise InputError(f"{folder} has trace version {entry['version']!r}, not {VERSION}. Upgrade layerdiff.")
+            if "name" in entry or "shape" in entry:
                 values = _values(entry, data, origin)
                 if values.end > data_size:
                     # A copy that was cut short has no hole before the first tensor that it lost.

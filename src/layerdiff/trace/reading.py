@@ -71,12 +71,14 @@ def _read_directory(folder: Path) -> Trace:
         return read_tensor_files(tensors, str(folder))
     if streams and not leads:
         return read_log(streams[::-1], str(folder))
-    candidates = leads or logs
+    archives = [path for path in files if path.suffix.lower() == ".npz"]
+    inner = [path for path in sorted(folder.iterdir()) if path.name == "trace" or is_trace_folder(path)]  # as in --keep
+    candidates = leads or archives or inner or logs
     if len(candidates) > 1:
         raise InputError(f"{folder} holds several dumps. Pass one of them, such as {candidates[0]}.")
     if not candidates:
         raise InputError(f"{folder} is not a trace and holds no tensors. Pass a trace folder or a file of tensors.")
-    return _read_file(candidates[0], str(candidates[0]))
+    return _read_path(candidates[0])
 
 
 def _read_file(path: Path, origin: str, run: str | None = None) -> Trace:
@@ -88,7 +90,7 @@ def _read_file(path: Path, origin: str, run: str | None = None) -> Trace:
         raise InputError(f"{path} is a model, not a trace. Pass it as --model, or to `layerdiff audit`.")
     suffix, key = path.suffix.lower(), _FIRST_KEY.match(start)
     tokens = path if path.name.endswith(llama_debug.TOKENS) else path.with_name(path.stem + llama_debug.TOKENS)
-    if tokens.is_file():
+    if suffix in (".bin", ".txt") and tokens.is_file():  # llama-debug saves the logits in both forms
         return llama_debug.read_llama_debug(tokens)
     if suffix == ".safetensors" or start[6:9] == b"\0\0{":
         return read_safetensors_trace(path)

@@ -25,8 +25,8 @@ def read_log(paths: Sequence[Path], origin: str, run: str | None = None) -> Trac
     limits.LOG_BYTES.check(sum(path.stat().st_size for path in paths), origin)
     text = "\n".join(path.read_text(encoding="utf-8-sig", errors="replace") for path in paths)
     limits.LINES.check(text.count("\n"), origin)
-    lines = _COLOUR.sub("", text).split("\n")
-    if HEADER.search(text):
+    lines = _COLOUR.sub("", text).replace("\xa0", " ").split("\n")  # web pages turn spaces into unbreakable ones
+    if any(map(HEADER.search, lines)):
         return read_eval_callback(lines, origin, _listed_ids(lines))
     structured = read_json_lines(lines)
     damage, broken = "", structured.broken
