@@ -20,6 +20,7 @@ LAYERS = [
     {"models", "dialects", "faults", "inputs", "capturing", "report"},
     {"servers"},
     {"analysis"},
+    {"engine"},
     {"api"},
     {"testing"},
     {"cli", "pytest_plugin", "__init__", "__main__"},

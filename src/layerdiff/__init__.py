@@ -10,8 +10,11 @@ if TYPE_CHECKING:
     from layerdiff.api.convert import convert as convert
     from layerdiff.api.demo import demo as demo
     from layerdiff.api.diff import diff as diff
+    from layerdiff.api.generate import generate as generate
+    from layerdiff.api.generate import load_engine as load_engine
     from layerdiff.api.header import header as header
     from layerdiff.api.history import history as history
+    from layerdiff.api.serve import serve as serve
     from layerdiff.api.show import show as show
     from layerdiff.capturing.transformers import capture_model as capture_model
     from layerdiff.errors import InputError as InputError
@@ -33,11 +36,14 @@ _HOMES = {
     "convert": "api.convert",
     "demo": "api.demo",
     "diff": "api.diff",
+    "generate": "api.generate",
     "header": "api.header",
     "history": "api.history",
     "list_faults": "faults.catalogue",
+    "load_engine": "api.generate",
     "load_model": "models.model",
     "read_trace": "trace.reading",
+    "serve": "api.serve",
     "show": "api.show",
 }
 __all__ = list(_HOMES)

@@ -10,7 +10,8 @@ from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
 from layerdiff.progress import Progress
 
-ENGINES = ("transformers", "llama.cpp")
+ENGINES = ("transformers", "llama.cpp", "builtin")
+_ELSEWHERE = {"builtin": "layerdiff.engine.capture"}  # it builds on the core, which therefore cannot import it
 
 
 class Engine(Protocol):
@@ -25,9 +26,9 @@ def find_engine(name: str, options: EngineOptions) -> Engine:
     module = name.lower().replace(".", "_").replace("-", "_")
     if module not in modules:
         raise InputError(
-            f"Unknown engine {name!r}. Use {' or '.join(ENGINES)}, or run your own: check --model M -- COMMAND."
+            f"Unknown engine {name!r}. Use {', '.join(ENGINES)}, or run your own: check --model M -- COMMAND."
         )
-    engine = cast(Engine, import_module(f"{__package__}.{module}"))
+    engine = cast(Engine, import_module(_ELSEWHERE.get(module, f"{__package__}.{module}")))
     refused = [field for field in options.given() if field not in engine.OPTIONS]
     if refused:
         taken = ", ".join(sorted(map(flag_of, engine.OPTIONS)))

@@ -23,6 +23,7 @@ class EngineOptions:
     gpu_layers: int | None = None
     threads: int | None = None
     batch_size: int | None = None
+    fault: str | None = None
 
     def __post_init__(self) -> None:
         for name, count in (("--threads", self.threads), ("--batch-size", self.batch_size)):

@@ -59,6 +59,7 @@ _ENGINE_OPTIONS = {
     "gpu_layers": typer.Option(metavar="N", help="llama.cpp: the number of layers on the GPU."),
     "threads": typer.Option(metavar="N", help="The engine's number of threads."),
     "batch_size": typer.Option(metavar="N", help="llama.cpp: the most tokens that it computes at once."),
+    "fault": typer.Option(metavar="ID", help="builtin: plant this fault of the catalogue: ID, or ID:NAME=VALUE."),
 }
 
 

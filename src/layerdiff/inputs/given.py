@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from layerdiff import limits
 from layerdiff.errors import InputError
 from layerdiff.graph.run import Run
@@ -77,11 +79,17 @@ def _from_sequence(tokens: Any) -> list[list[int]]:
     return [[operator.index(token) for token in call] for call in calls]
 
 
-def _encode(model: Model, prompt: str) -> Run:
+def encode_prompt(tokenizer: Tokenizer, prompt: str, framed: bool = True) -> list[int]:
+    """`framed` adds BOS where the model wants it."""
     if re.search("[\ud800-\udfff]", prompt):  # how Python hands over bytes that are not UTF-8
         raise InputError("--prompt is not valid UTF-8. Correct it, or give ids with --tokens.")
-    ids = load_tokenizer(model.files).encode(prompt).ids
+    ids: list[int] = tokenizer.encode(prompt, add_special_tokens=framed).ids
     if not ids:
         raise InputError("--prompt is empty. Give some text, or leave it out.")
+    return ids
+
+
+def _encode(model: Model, prompt: str) -> Run:
+    ids = encode_prompt(load_tokenizer(model.files), prompt)
     limits.TOKENS.check(len(ids), "--prompt")
     return Run.from_calls([ids])

@@ -46,7 +46,9 @@ def command(
     context: typer.Context,
     model: ModelOption,
     trace: Annotated[Path | None, typer.Argument(help="A trace, in any format that `show` reads.")] = None,
-    engine: Annotated[str | None, typer.Option(metavar="NAME", help="Capture from transformers or llama.cpp.")] = None,
+    engine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Capture from transformers, llama.cpp or builtin.")
+    ] = None,
     tokens: TokensOption = None,
     prompt: PromptOption = None,
     length: LengthOption = None,

@@ -1,0 +1,62 @@
+"""Generate text with the built-in engine."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from layerdiff.api.user_faults import load_fault_files
+from layerdiff.engine.capture import Recording
+from layerdiff.engine.decoding import Decoding
+from layerdiff.engine.generation import Engine, Generation, Prompt
+from layerdiff.engine.loading import prepare
+from layerdiff.errors import InputError
+from layerdiff.models.model import ModelSource, load_model
+from layerdiff.trace.recorder import Recorder
+
+
+def load_engine(
+    model: ModelSource,
+    *,
+    context: int | None = None,
+    threads: int | None = None,
+    device: str | None = None,
+    fault: str | None = None,
+    faults: Iterable[str | os.PathLike[str]] = (),
+) -> Engine:
+    """Load a model once, for any number of calls of `generate` or of the result's own `stream`."""
+    load_fault_files(faults)
+    loaded = load_model(model)
+    return Engine(loaded, *prepare(loaded, context=context, threads=threads, device=device, fault=fault))
+
+
+def generate(
+    model: ModelSource | Engine,
+    prompt: Prompt,
+    *,
+    on_text: Callable[[str], object] | None = None,
+    trace: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Generation:
+    """Continue `prompt`, which is text, ids, or a list of chat messages.
+
+    `options` are the fields of `Decoding` and, unless `model` is loaded already, the arguments of `load_engine`.
+    `on_text` gets the text as it is made. `trace` is a folder in which to record every forward call.
+    """
+    loading = {name: options.pop(name) for name in load_engine.__kwdefaults__ or () if name in options}
+    decoding = Decoding(**options)
+    if isinstance(model, Engine) and loading:
+        raise InputError(f"{next(iter(loading))} is set when an engine is loaded. Pass it to load_engine.")
+    engine = model if isinstance(model, Engine) else load_engine(model, **loading)
+    ids = engine.encode(prompt)
+    with ExitStack() as stack:
+        backend = engine.backend
+        if trace is not None:
+            recorder = stack.enter_context(Recorder(Path(trace).expanduser()))
+            backend = Recording(engine.model, backend, recorder, engine.planted)
+        generation = Generation(engine, backend, ids, decoding)
+        for token in generation:
+            if on_text:
+                on_text(token.text)
+    return generation
