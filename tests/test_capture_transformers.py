@@ -196,9 +196,8 @@ def cut_the_cache(model):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model: model(IDS.repeat(2, 1)), "batch of one"),
+        (lambda model: model.generate(IDS, num_beams=3, max_new_tokens=6), "beam search"),
         (lambda model: model(inputs_embeds=torch.zeros(1, 3, 128)), "no input_ids"),
-        (lambda model: model(IDS, attention_mask=(torch.arange(29) > 2)[None]), "padding"),
         (cut_the_cache, "filled or cut"),
     ],
 )

@@ -189,7 +189,7 @@ def test_a_model_that_is_cut_short(cli, folder, dump, saved, tmp_path):
 
 
 def test_an_internal_error_is_not_a_verdict(cli, folder, dump, saved, monkeypatch):
-    monkeypatch.setattr("layerdiff.api.check.examine", lambda *arguments, **options: 1 / 0)
+    monkeypatch.setattr("layerdiff.api.check.examine_dump", lambda *arguments, **options: 1 / 0)
     done = cli("check", saved(dump), "--model", folder)
     assert (done.status, "ZeroDivisionError" in done.err) == (70, True)
 

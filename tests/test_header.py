@@ -59,6 +59,15 @@ def test_the_command_prints_it(cli):
     assert cli("header").out == layerdiff.header()
 
 
+def test_a_batch_keeps_all_its_rows_and_their_sequences(program, tmp_path):
+    run(program, "batch", tmp_path / "trace", MAX_TOKENS=1, FILTER="*.out")
+    assert {name: record.load().tolist() for name, record in recorded(tmp_path / "trace").items()} == {
+        "tokens": [[11, 12], [13, 14]],
+        "sequence": [[-1, 0], [1, 1]],
+        "layers.0.out": np.arange(8).reshape(4, 2).tolist(),
+    }
+
+
 def test_types_strides_and_positions(program, tmp_path):
     done = run(program, "layouts", tmp_path / "trace")
     records = recorded(tmp_path / "trace")

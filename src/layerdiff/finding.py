@@ -39,6 +39,8 @@ class Extent:
     heads: list[int] | None = None
     positions: list[int] | None = None
     calls: list[int] | None = None
+    sequences: list[int] | None = None
+    ranks: list[int] | None = None
 
 
 @dataclass

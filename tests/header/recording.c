@@ -34,6 +34,12 @@ static void record_layouts(void) {
     record_on_host("other_file");
 }
 
+static void record_batch(void) {
+    const int32_t sequences[4] = {-1, 0, 1, 1};
+    layerdiff_begin_batch(ids, sequences, 2, 2);
+    layerdiff_rows("out", 0, values, LAYERDIFF_F32, 4, 2);
+}
+
 static void *record_many(void *thread) {
     int first = (int)((float *)thread - values);
     for (int i = 0; i < 200; i++) layerdiff_rows("out", 1000 * first + i, values + first + i, LAYERDIFF_F32, 1, 512);
@@ -47,6 +53,7 @@ int main(int argc, char **argv) {
     errno = EDOM;
     if (argc < 2) return 2;
     if (!strcmp(argv[1], "layouts")) record_layouts();
+    if (!strcmp(argv[1], "batch")) record_batch();
     if (!strcmp(argv[1], "many")) record_many(values);
     if (!strcmp(argv[1], "arguments")) layerdiff_rows("x", evaluated++, values, LAYERDIFF_F32, 1, 1);
     int kept = errno == EDOM;

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from difflib import get_close_matches
 
+from layerdiff.analysis.gaps import INPUT_GAP
 from layerdiff.errors import InputError
 from layerdiff.faults.definition import KINDS
 from layerdiff.faults.described import DESCRIBED
@@ -51,7 +52,7 @@ def allow(report: Report, allowed: Collection[str], conclusive: bool) -> Report:
 
 def is_conclusive(replayed: Report) -> bool:
     """Whether the replay of a trace would agree if it had no findings. Its doubts, such as a crash, lead its gaps."""
-    doubts = bool(replayed.gaps) and not replayed.gaps[0].startswith("This input could not show")
+    doubts = bool(replayed.gaps) and not replayed.gaps[0].startswith(INPUT_GAP)
     return not doubts and all(node.status != "unjudged" for node in replayed.nodes)
 
 

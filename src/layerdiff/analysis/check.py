@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from layerdiff.analysis.batches.shift import follow_shift
 from layerdiff.analysis.binding import Binding, bind
 from layerdiff.analysis.causes.investigation import NEAR_LIMIT, Investigation
 from layerdiff.analysis.causes.trial import Deadline
@@ -75,9 +76,8 @@ def examine(
     notes = [*binding.notes, *capture.notes]
 
     started = time.monotonic()
-    replay, results = _sweep(
-        Replay(model.graph, model.store, binding.run, observed, allowed), binding, cluster, progress
-    )
+    replay = follow_shift(Replay(model.graph, model.store, binding.run, observed, allowed), notes)
+    replay, results = _sweep(replay, binding, cluster, progress)
     if budget is None:
         budget = max(_LEAST_BUDGET, _BUDGET_IN_SWEEPS * (time.monotonic() - started))
     hidden = HiddenRounding(declared=bool(precision))

@@ -5,6 +5,10 @@ from collections.abc import Collection
 from layerdiff.analysis.binding import Binding
 from layerdiff.analysis.replay import Replay
 from layerdiff.graph.attention import Softmax
+from layerdiff.graph.batch import BatchedRun
+
+INPUT_GAP = "This input could not show"
+"""How the gap begins that follows a report's doubts."""
 
 
 def describe_run(replay: Replay) -> str:
@@ -19,21 +23,21 @@ def list_gaps(replay: Replay, binding: Binding, unjudged: Collection[str]) -> li
     reasons: dict[str, list[str]] = {}
     for name, reason in binding.left_out.items():
         reasons.setdefault(reason, []).append(name)
-    gaps += [f"Left out, because {reason}: {_some(names)}." for reason, names in list(reasons.items())[:5]]
+    gaps += [f"Left out, because {reason}: {some(names)}." for reason, names in list(reasons.items())[:5]]
     if len(reasons) > 5:
         gaps.append(
-            f"Left out for other reasons: {_some([name for names in list(reasons.values())[5:] for name in names])}."
+            f"Left out for other reasons: {some([name for names in list(reasons.values())[5:] for name in names])}."
         )
     if unjudged:
-        gaps.append(f"Not judged, because their inputs are spoilt and not captured in full: {_some(list(unjudged))}.")
+        gaps.append(f"Not judged, because their inputs are spoilt and not captured in full: {some(list(unjudged))}.")
     if replay.observed:
         last = list(replay.observed)[-1]
         if last != "logits":
             gaps.append(f"Nothing after {last} was captured.")
     if cut := [name for name, each in replay.observed.items() if each.columns < each.node.width]:
-        gaps.append(f"Only the first columns were captured of {_some(cut)}.")
+        gaps.append(f"Only the first columns were captured of {some(cut)}.")
     if partial := [name for name, each in replay.observed.items() if len(each.rows) < len(replay.run)]:
-        gaps.append(f"Only some tokens were captured of {_some(partial)}.")
+        gaps.append(f"Only some tokens were captured of {some(partial)}.")
     return gaps
 
 
@@ -52,8 +56,10 @@ def _input_gap(replay: Replay) -> str:
     windows = [each.window for node in replay.graph if isinstance(each := node.operation.core, Softmax) and each.window]
     if windows and max(windows) > last:
         unseen.append(f"the sliding window of {max(windows)}")
-    return f"This input could not show: {', '.join(unseen)}, batching."
+    if not isinstance(run, BatchedRun):
+        unseen.append("batching")
+    return f"{INPUT_GAP}: {', '.join(unseen)}."
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from layerdiff.analysis.allowing import allow as allow_faults
 from layerdiff.analysis.allowing import is_conclusive, read_allowed
-from layerdiff.analysis.binding import read_run
-from layerdiff.analysis.check import Examination, examine
+from layerdiff.analysis.check import Examination
 from layerdiff.analysis.detail import measure_detail
+from layerdiff.analysis.dumps import examine_dump, own_run
 from layerdiff.analysis.provenance import engine_folder, fingerprint
 from layerdiff.analysis.record.baseline import with_baseline
 from layerdiff.analysis.repro import check_repro_folder, save_repros
@@ -33,13 +33,13 @@ from layerdiff.progress import Progress, silent
 from layerdiff.report.files import ReportPaths, check_report_paths, needs_detail, read_report
 from layerdiff.report.provenance import git_commit, stamp
 from layerdiff.report.result import Result
-from layerdiff.trace.reading import TraceSource, read_trace
+from layerdiff.trace.reading import TraceSource, read_ranks, read_trace
 from layerdiff.trace.renaming import Names, read_names, rename
 from layerdiff.trace.trace import Trace
 
 
 def check(
-    trace: TraceSource | None = None,
+    trace: TraceSource | list[TraceSource] | None = None,
     model: ModelSource | None = None,
     *,
     engine: str | None = None,
@@ -65,6 +65,8 @@ def check(
     **engine_options: Any,
 ) -> Result:
     """Check one of: a `trace` (a path or named arrays), a capture from `engine`, or what `command` writes.
+
+    A list of traces is the ranks of one tensor-parallel run.
 
     The arguments are the options of `layerdiff check`; `engine_options` are the fields of `EngineOptions`.
     `detail` measures what an HTML page shows of each node, for a page that is saved later.
@@ -111,14 +113,14 @@ def check(
         (recorded,) = rename([recorded], labels)
         if asked:
             recorded = replace(recorded, given_calls=asked.as_calls())
-        own = read_run(recorded, loaded)
+        own = own_run(recorded, loaded, asked)
         about_input = _compare_inputs(loaded, own, given, asked)
         fitted = loaded.for_length(len(own or asked or ()))
         examinations: list[Examination] = []
 
         def replay(each: Trace) -> Report:
             examinations.append(
-                examine(
+                examine_dump(
                     each,
                     fitted,
                     run=asked,
@@ -159,7 +161,7 @@ def check(
         return found
 
     if trace is not None:
-        found = judge(read_trace(trace), given.run)
+        found = judge(read_ranks(trace) if isinstance(trace, list) else read_trace(trace), given.run)
     else:
         asked = given.run_or_default(loaded)
         with work_folder(keep) as folder:

@@ -7,6 +7,7 @@ from layerdiff.errors import InputError
 from layerdiff.progress import Progress, silent
 from layerdiff.report.files import ReportPaths, check_report_paths
 from layerdiff.report.trace_tables import DiffResult
+from layerdiff.trace.ranks import first_rank
 from layerdiff.trace.reading import TraceSource, read_trace
 from layerdiff.trace.renaming import Names, rename
 
@@ -29,7 +30,7 @@ def diff(
         raise InputError("--precision has no effect under fixed limits. Give it, or --atol and --rtol.")
     level = None if precision is None else precision_named(precision)
     result = DiffResult.of(
-        diff_traces(rename([read_trace(each) for each in traces], names), level, tolerance, progress)
+        diff_traces(rename([first_rank(read_trace(each)) for each in traces], names), level, tolerance, progress)
     )
     result.save(paths)
     return result

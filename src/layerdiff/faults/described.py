@@ -1,4 +1,4 @@
-"""The faults that are no edit to a graph: those of tokens, samplers, servers, files and captures.
+"""The faults that are no edit to a graph: those of tokens, ranks, samplers, servers, files and captures.
 
 No search tries them. Each is found by a check of its own, which words the particular case.
 """
@@ -30,6 +30,12 @@ _AGAIN = "convert the model again from the original's files"
 _OWN_VALUES = "the values that the engine computed"
 
 _TABLE = (
+    (
+        "missing_or_extra_op.all_reduce",
+        "An all-reduce is missing, so each rank goes on with its own partial sum",
+        "the partial results of all ranks, added up",
+        "all-reduce the result, and wait for that to finish, before anything reads it",
+    ),
     ("tokens.bos_missing", "The ids lack the leading BOS token", _OWN_IDS, "put BOS before the first token"),
     (
         "tokens.bos_doubled",

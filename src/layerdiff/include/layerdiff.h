@@ -35,6 +35,7 @@ int layerdiff_unused_(int, ...);
 #define layerdiff_enabled() 0
 #define layerdiff_next_call(...) ((int)(0 * sizeof(layerdiff_unused_(0, __VA_ARGS__))))
 #define layerdiff_begin_call LAYERDIFF_IGNORE_
+#define layerdiff_begin_batch LAYERDIFF_IGNORE_
 #define layerdiff_record LAYERDIFF_IGNORE_
 #define layerdiff_rows LAYERDIFF_IGNORE_
 #define layerdiff_cuda_record LAYERDIFF_IGNORE_
@@ -66,6 +67,11 @@ static inline int layerdiff_next_call(int32_t *tokens, int capacity);
 
 /* Starts a forward call on these ids (in host memory). What is recorded next belongs to it. */
 static inline void layerdiff_begin_call(const int32_t *tokens, int count);
+
+/* Starts a forward call on several sequences. `tokens` and `sequences` are [batch, count], where `batch` is 1 if the
+ * sequences are packed. `sequences` numbers the sequence of each token from 0, and is -1 at padding. Record tensors
+ * with a row for each of them, padding included. LAYERDIFF_MAX_TOKENS does not apply. */
+static inline void layerdiff_begin_batch(const int32_t *tokens, const int32_t *sequences, int batch, int count);
 
 /* Records a tensor as "layers.LAYER.NAME". It is copied before this returns.
  *   shape      up to 4 sizes, slowest first: [tokens, width], [tokens, heads, head size], or [width] for one token.
@@ -294,7 +300,7 @@ static inline double layerdiff_value_(const char *bytes, layerdiff_type type) {
 
 static inline int layerdiff_wanted_(const char *name) {
     const char *pattern = layerdiff_shared_.filter;
-    if (!pattern || !strcmp(name, "tokens")) return 1;
+    if (!pattern || !strcmp(name, "tokens") || !strcmp(name, "sequence")) return 1;
     for (; *pattern; pattern += strlen(pattern) + 1)
         if (!fnmatch(pattern, name, 0)) return 1;
     return 0;
@@ -340,7 +346,8 @@ static inline layerdiff_entry_ *layerdiff_plan_(const char *name, int layer, con
     if (!layerdiff_wanted_(plan.name)) return NULL;
 
     const char *role = strrchr(plan.name, '.') ? strrchr(plan.name, '.') + 1 : plan.name;
-    int is_weight = !strncmp(plan.name, "weights.", 8), is_input = !strcmp(plan.name, "tokens");
+    int is_weight = !strncmp(plan.name, "weights.", 8);
+    int is_input = !strcmp(plan.name, "tokens") || !strcmp(plan.name, "sequence");
     plan.type = type;
     plan.data = (const char *)data;
     plan.call = is_weight ? -1 : state->calls - 1;
@@ -516,6 +523,16 @@ static inline void layerdiff_rows(const char *name, int layer, const void *data,
                                   int64_t width) {
     const int64_t shape[2] = {rows, width};
     layerdiff_record(name, layer, data, type, 2, shape, NULL, NULL);
+}
+
+static inline void layerdiff_begin_batch(const int32_t *tokens, const int32_t *sequences, int batch, int count) {
+    if (!layerdiff_enabled()) return;
+    int saved = layerdiff_lock_();
+    layerdiff_shared_.max_tokens = INT64_MAX; /* the leading rows are no longer the first positions */
+    layerdiff_unlock_(saved);
+    layerdiff_begin_call(tokens, batch > 0 && count > 0 && batch <= INT32_MAX / count ? batch * count : 0);
+    layerdiff_rows("tokens", LAYERDIFF_NO_LAYER, tokens, LAYERDIFF_I32, batch, count);
+    layerdiff_rows("sequence", LAYERDIFF_NO_LAYER, sequences, LAYERDIFF_I32, batch, count);
 }
 
 static inline void layerdiff_flush(void) {

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from layerdiff.trace.foreign import llama_debug, llama_orch
 from layerdiff.trace.foreign.logs import read_log
 from layerdiff.trace.foreign.polygraphy import read_polygraphy
 from layerdiff.trace.foreign.tensor_files import READERS, read_tensor_files
+from layerdiff.trace.ranks import as_one_trace, rank_in, ranks_from_names
 from layerdiff.trace.trace import Trace
 from layerdiff.trace.validation import validate
 from layerdiff.untrusted import parsing
@@ -35,13 +36,26 @@ def read_trace(source: TraceSource) -> Trace:
     with parsing("The mapping of arrays" if isinstance(source, Mapping) else Path(source), "a trace"):
         trace = read_mapping(source) if isinstance(source, Mapping) else _read_path(Path(source).expanduser())
         if "engine" not in trace.metadata:
-            trace = llama_orch.split_token_suffixes(trace)
+            trace = llama_orch.split_token_suffixes(ranks_from_names(trace))
         validate(trace)
     names = [record.name for record in trace.records if not record.name.startswith("weights.")]
     for engine, mark in _DIALECT_MARKS.items():
         if "engine" not in trace.metadata and any(map(mark.search, names)):
             return replace(trace, metadata={**trace.metadata, "engine": engine})
     return trace
+
+
+def read_ranks(sources: Sequence[TraceSource]) -> Trace:
+    """The traces of a tensor-parallel engine's ranks as one. Paths that name their ranks may come in any order."""
+    if not sources:
+        raise InputError("The list of traces is empty. Give one trace, or one for each rank.")
+    traces = [read_trace(source) for source in sources]
+    if len(traces) == 1:
+        return traces[0]
+    marks = [rank_in(Path(trace.origin).name) for trace in traces]
+    numbers = [mark[0] for mark in marks if mark]
+    ranks = numbers if len(set(numbers)) == len(traces) else range(len(traces))
+    return as_one_trace(dict(sorted(zip(ranks, traces, strict=True))), f"{traces[0].origin} and the other ranks")
 
 
 def _read_path(path: Path) -> Trace:
@@ -60,6 +74,10 @@ def _read_path(path: Path) -> Trace:
 def _read_directory(folder: Path) -> Trace:
     if is_trace_folder(folder):
         return read_folder(folder)
+    # A dump for each rank, unless the files are single tensors, whose own names then tell the ranks.
+    dumps = [path for path in folder.iterdir() if rank_in(path.name) and (path.is_dir() or path.suffix != ".npy")]
+    if len(dumps) > 1 and len({mark[0] for path in dumps if (mark := rank_in(path.name))}) == len(dumps):
+        return replace(read_ranks(dumps), origin=str(folder))
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
     leads = [path for path in files if path.name.endswith((llama_orch.MANIFEST, llama_debug.TOKENS))]
     tensors = [path for path in files if path.suffix.lower() in READERS]

@@ -21,18 +21,21 @@ class Recorder:
 
     Each tensor is on disk when `record` returns, so the engine may reuse its buffer, or crash. Without a path, the
     recorder writes to `LAYERDIFF_TRACE`, and does nothing where that is not set. It replaces an older trace.
+    With a `rank`, it writes into a folder of its own inside the path, so that all ranks can be given the same one.
 
     A PyTorch tensor on a GPU is copied on the device at once, and reaches the disk when the staging memory is full,
     at `flush`, at `close` or at exit.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None = None, **metadata: Any) -> None:
+    def __init__(self, path: str | os.PathLike[str] | None = None, *, rank: int | None = None, **metadata: Any) -> None:
         target = path or os.environ.get("LAYERDIFF_TRACE")
         self.path = Path(target) if target else None
         self._call: int | None = None
         self._lock = threading.Lock()
         if self.path is None:
             return
+        if rank is not None:
+            self.path /= f"rank{rank}"
         self._staging = Staging()
         check_replaceable(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
@@ -44,14 +47,21 @@ class Recorder:
         self._write({"format": FORMAT, "version": VERSION, "metadata": metadata})
         atexit.register(self.close)
 
-    def begin_call(self, tokens: Any) -> None:
-        """Start a forward call on these token ids. What is recorded next belongs to it."""
+    def begin_call(self, tokens: Any, *, mask: Any = None, sequences: Any = None) -> None:
+        """Start a forward call on these token ids. What is recorded next belongs to it.
+
+        A batch is `[batch, tokens]`, with a `mask` that is 0 at padding, or packed, with each token's `sequences`.
+        """
         if self.path is None:
             return
-        ids = to_stored(tokens)[0].reshape(-1).tolist()
+        ids = to_stored(tokens)[0]
         with self._lock:
             self._call = 0 if self._call is None else self._call + 1
-            self._write({"call": self._call, "tokens": ids})
+            self._write({"call": self._call, "tokens": ids.reshape(-1).tolist()})
+        rows = ids if ids.ndim > 1 and len(ids) > 1 else None
+        for name, values in (("tokens", rows), ("attention_mask", mask), ("sequence", sequences)):
+            if values is not None:
+                self.record(name, values)
 
     def record(self, name: str, array: Any, *, positions: Iterable[int] | None = None, **attributes: Any) -> None:
         """Record `[tokens, width]` values. Give `positions` unless the rows are the call's tokens, or its last one."""

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from layerdiff.numerics.formats import Array
 from layerdiff.trace.file_values import FileValues
+from layerdiff.weights.tensor import plain_size
 
 _WORTH_SEEKING = 1 << 18  # values
 
@@ -45,6 +46,13 @@ class Record:
     def in_file(self) -> bool:
         """Whether any part of it can be read alone."""
         return isinstance(self.load, FileValues)
+
+    def part(self, start: int, shape: tuple[int, ...]) -> "Record":
+        """A range of the flat values, as a record that is as lazy as this one."""
+        if isinstance(values := self.load, FileValues):
+            offset = values.offset + plain_size(values.type, (start,))
+            return replace(self, shape=shape, load=replace(values, offset=offset, shape=shape, verified=None))
+        return replace(self, shape=shape, load=lambda: self.ranges()(start, start + math.prod(shape)).reshape(shape))
 
     def take(self, blocks: int, count: int, indices: Array) -> Array:
         """Ascending `indices` of the middle axis of the values, seen as `[blocks, count, rest]`."""

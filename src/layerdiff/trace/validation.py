@@ -34,6 +34,7 @@ _ATTRIBUTES = {
     "cache_type": _is_text,
     "full_shape": _list_of(lambda size: _is_index(size) and size > 0),
     "op": _is_text,
+    "rank": lambda rank: _is_index(rank) and rank >= 0,
     "scale": _is_number,
     "sources": _list_of(_is_text),
     "statistics": _list_of(_STATISTICS.__contains__),

@@ -48,8 +48,8 @@ def _calls(model: Model, run: Run, use_cache: bool) -> list[list[int]]:
 def capture_model(model: Any, path: str | os.PathLike[str] | None = None) -> Iterator[None]:
     """Record the forward calls of a transformers model, `generate` included, and then leave it as it was.
 
-    The trace holds one sequence: a call with no cache, or an empty one, starts it afresh. Without a path, it goes
-    to `LAYERDIFF_TRACE`; where that is not set either, the model is not touched.
+    The trace holds one sequence, or one batch: a call with no cache, or an empty one, starts it afresh. Without a
+    path, it goes to `LAYERDIFF_TRACE`; where that is not set either, the model is not touched.
     """
     target = path or os.environ.get("LAYERDIFF_TRACE")
     if not target:

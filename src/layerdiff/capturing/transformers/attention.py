@@ -20,7 +20,7 @@ _FILLS = {"masked_fill", "masked_fill_", "where"}
 def watch_attention(
     session: Session, rotary: bool, inputs: tuple[Tensor, Tensor, Tensor], mask: Any, attend: Callable[[], Any]
 ) -> Any:
-    """Run `attend`, whose queries, keys and values are `[1, heads, rows, size]`, and return its result."""
+    """Run `attend`, whose queries, keys and values are `[batch, heads, rows, size]`, and return its result."""
     query, key, value = inputs
     if rotary:
         session.hold("q_rope", by_token(query))
@@ -39,7 +39,7 @@ def watch_attention(
 
     def hold_by_key(role: str, values: Tensor) -> None:
         if used <= session.stop:  # otherwise no position belongs to each column
-            session.hold(role, values[0] if used == shape[-1] else values[0, :, :, :used])
+            session.hold(role, values[..., :used].squeeze(0))
 
     fused = any(name in session.attention for name in _FUSED)
     with nullcontext() if fused else _ScoreWatcher(shape, mask, partial(hold_by_key, "scores")):
@@ -50,7 +50,7 @@ def watch_attention(
 
 
 def by_token(values: Tensor) -> Tensor:
-    """`[1, heads, tokens, size]` as a view `[1, tokens, heads, size]`."""
+    """`[batch, heads, tokens, size]` as a view `[batch, tokens, heads, size]`."""
     return values.transpose(1, 2)
 
 

@@ -109,7 +109,7 @@ class _Hooks:
         def begin(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
             given = dict(zip(parameters, arguments, strict=False)) | options
             session.layer, session.attention = None, str(text._attn_implementation)
-            session.begin_call(given.get("input_ids"), given.get("attention_mask"), _cache_among(given.values()))
+            session.begin_call(given, _cache_among(given.values()))
 
         text = base.config.get_text_config()
         self.shares["q"] = text.num_attention_heads // getattr(text, "num_key_value_heads", text.num_attention_heads)
@@ -253,7 +253,7 @@ class _Hooks:
         if " " not in roles:
             session.hold(roles, tensor, replace=replace)
             return
-        shares, rows = {role: self.shares.get(role, 1) for role in roles.split()}, tensor.reshape(session.count, -1)
+        shares, rows = {role: self.shares.get(role, 1) for role in roles.split()}, tensor.reshape(session.rows, -1)
         widths = [rows.shape[1] * share // sum(shares.values()) for share in shares.values()]
         for role, part in zip(shares, rows.split(widths, -1), strict=True):
             session.hold(role, part, replace=replace)

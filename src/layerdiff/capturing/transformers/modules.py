@@ -41,7 +41,7 @@ class _Watcher:
 
     def begin(self, module: Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         given = dict(zip(self.parameters, arguments, strict=False)) | options
-        self.session.begin_call(given.get("input_ids"), given.get("attention_mask"), cache_of(given))
+        self.session.begin_call(given, cache_of(given))
         self.running, self.head_rows_known = True, not isinstance(given.get("logits_to_keep"), Tensor)
         self.turns.clear()
         self.seen.clear()

@@ -1,4 +1,4 @@
-"""Follows one sequence through a model's forward calls, and writes its trace."""
+"""Follows a sequence, or a batch, through a model's forward calls, and writes its trace."""
 
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,10 @@ class Session:
         self.borrowing = False
         """Whether the current layer is known to leave its tensors alone, so that they need no copy."""
         self.cache: Any = None
+        self.batch, self.batched = 1, False
+        """The number of rows of the batch, and whether there is anything but one unpadded sequence."""
         self._cached = 0
+        self._cached_rows: list[str] = []
         self._held: dict[str, Tensor] = {}
         self._held_bytes = 0
 
@@ -38,13 +41,16 @@ class Session:
     def count(self) -> int:
         return self.stop - self.start
 
-    def begin_call(self, ids: Tensor | None, mask: Any, cache: Any) -> None:
+    @property
+    def rows(self) -> int:
+        """The call's tokens in all its sequences, padding included."""
+        return self.batch * self.count
+
+    def begin_call(self, given: dict[str, Any], cache: Any) -> None:
+        """`given` are the call's arguments by name."""
+        ids, mask, positions = map(given.get, ("input_ids", "attention_mask", "position_ids"))
         if ids is None:
             raise InputError("The model was called with no input_ids, so nothing can be replayed. Pass token ids.")
-        if ids.numel() != ids.shape[-1]:
-            raise InputError("A capture holds one sequence. Use a batch of one, and no beam search.")
-        if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all():
-            raise InputError("The attention_mask hides some tokens as padding. Capture an input with no padding.")
         self.flush()
         cached = _length(cache)
         # The cache's own count may be the fault, so it is only asked whether it changed since the last call.
@@ -57,18 +63,35 @@ class Session:
         if self.stop and not continues:
             self.recorder.close()
             self.recorder, self.stop = self._open(), 0
-        self.start, self.stop, self.cache = self.stop, self.stop + ids.numel(), cache
-        self.recorder.begin_call(ids)
+        if continues and self.batch > 1 and _rows_of(cache) != self._cached_rows:
+            raise InputError("The cache's sequences were reordered between calls. Capture with no beam search.")
+        self.start, self.stop, self.cache = self.stop, self.stop + ids.shape[-1], cache
+        self.batch = ids.numel() // ids.shape[-1]
+        mask, positions = (each if isinstance(each, Tensor) and each.ndim == 2 else None for each in (mask, positions))
+        self.batched = (
+            (self.batched and continues)
+            or self.batch > 1
+            or (mask is not None and not mask.all())
+            or (positions is not None and self.count > 1 and bool((positions.diff() < 0).any()))
+        )
+        self.recorder.begin_call(ids, mask=mask if self.batched else None)
+        if self.batched and positions is not None:
+            self.recorder.record("position_ids", positions)
         if not self.start and (precision := _hidden_precision(ids.device, self._dtype)):
             self.recorder.describe(precision=precision)
 
     def end_call(self) -> None:
         self._cached = _length(self.cache)
+        self._cached_rows = _rows_of(self.cache) if self.batch > 1 else []
         self.flush()
 
     def record_logits(self, output: Any, options: dict[str, Any]) -> None:
         logits = output.logits if hasattr(output, "logits") else next(each for each in output if each.ndim > 1)
         rows, kept = logits.reshape(-1, logits.shape[-1]), options.get("logits_to_keep")
+        if self.batched:
+            if not isinstance(kept, Tensor):  # a batch's rows can only be all of the call's, or its last ones
+                self.recorder.record("logits", logits)
+            return
         every = range(self.start, self.stop)
         positions = [every[index] for index in kept.tolist()] if isinstance(kept, Tensor) else every[-len(rows) :]
         self.recorder.record("logits", rows, positions=None if positions == every else positions)
@@ -91,7 +114,7 @@ class Session:
             self.flush()
 
     def flush(self) -> None:
-        held, size, count = self._held, self._held_bytes, self.count
+        held, size, count = self._held, self._held_bytes, self.rows
         self._held, self._held_bytes = {}, 0
         if held:
             rows = (
@@ -117,6 +140,12 @@ def _length(cache: Any) -> int:
         return int(cache.get_seq_length())
     except (AttributeError, ValueError):
         return 0
+
+
+def _rows_of(cache: Any) -> list[str]:
+    """A mark of what each row of the batch has in the last layer of a cache. As text, NaN equals itself."""
+    keys = getattr(cache.layers[-1], "keys", None) if getattr(cache, "layers", None) else None
+    return [] if keys is None else list(map(repr, keys[:, 0, :, 0].float().sum(-1).tolist()))
 
 
 def _hidden_precision(device: torch.device, dtype: torch.dtype) -> str | None:

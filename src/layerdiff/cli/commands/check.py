@@ -45,7 +45,10 @@ PARSER = _Parser
 def command(
     context: typer.Context,
     model: ModelOption,
-    trace: Annotated[Path | None, typer.Argument(help="A trace, in any format that `show` reads.")] = None,
+    traces: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[TRACE]...", help="A trace, in any format that `show` reads, or one for each rank."),
+    ] = None,
     engine: Annotated[
         str | None, typer.Option(metavar="NAME", help="Capture from transformers, llama.cpp or builtin.")
     ] = None,
@@ -84,7 +87,7 @@ def command(
 
     with progress_bar() as progress:
         result = check(
-            trace,
+            [*traces] if traces else None,
             model,
             engine=engine,
             command=context.meta.get("command"),

@@ -181,24 +181,22 @@ def _wrong_tensor(site: Site[Operation]) -> Iterator[Variant]:
             )
 
 
+def read_past_from_last(inner: Operation, context: Context, *inputs: Array) -> Array:
+    """Attention that reads the rows of earlier calls from one more input, and its own call's from the right place."""
+    first, fresh, *rest, stored = inputs
+    past = np.arange(context.keys) < context.run.call_start[context.rows, None]
+    if isinstance(inner.core, Scores):
+        old, new = inner.apply(context, first, stored, *rest), inner.apply(context, first, fresh, *rest)
+        return np.where(np.tile(past, new.shape[-1] // context.keys), old, new)
+    past = np.tile(past, first.shape[-1] // context.keys)
+    total: Array = inner.apply(context, first * past, stored, *rest) + inner.apply(context, first * ~past, fresh, *rest)
+    return total
+
+
 def _past_from(find: Callable[[Node], Node | None]) -> Edit:
-    """Attention reads the rows of earlier calls from `find(node)`, and its own call's from the right place."""
-
-    def compute(inner: Operation, context: Context, *inputs: Array) -> Array:
-        first, fresh, *rest, stored = inputs
-        past = np.arange(context.keys) < context.run.call_start[context.rows, None]
-        if isinstance(inner.core, Scores):
-            old, new = inner.apply(context, first, stored, *rest), inner.apply(context, first, fresh, *rest)
-            return np.where(np.tile(past, new.shape[-1] // context.keys), old, new)
-        past = np.tile(past, first.shape[-1] // context.keys)
-        total: Array = inner.apply(context, first * past, stored, *rest) + inner.apply(
-            context, first * ~past, fresh, *rest
-        )
-        return total
-
     def edit(node: Node) -> Node | None:
         source = None if 0 in node.operation.spanning else find(node)
-        operation = Wrapped(node.operation, compute, (*node.operation.spanning, len(node.inputs)))
+        operation = Wrapped(node.operation, read_past_from_last, (*node.operation.spanning, len(node.inputs)))
         return source and replace(node, operation=operation, inputs=(*node.inputs, source.name))
 
     return edit

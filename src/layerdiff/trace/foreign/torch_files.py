@@ -8,6 +8,7 @@ from typing import Any
 
 from layerdiff.errors import InputError
 from layerdiff.trace.archives import read_mapping
+from layerdiff.trace.ranks import with_rank
 from layerdiff.trace.trace import Record, Trace
 from layerdiff.untrusted import check_expansion, open_zip, parsing
 
@@ -61,13 +62,11 @@ def sglang_fields(path: Path) -> dict[str, str]:
 
 def read_sglang(paths: list[Path], origin: str) -> Trace:
     fields = {path: sglang_fields(path) for path in paths}
-    ranks = sorted({int(each.get("rank", 0)) for each in fields.values()})
     steps = sorted({int(each.get("step", 0)) for each in fields.values()})
     records = []
     for path in sorted(paths, key=lambda path: (int(fields[path].get("step", 0)), int(fields[path]["dump_index"]))):
-        if int(fields[path].get("rank", 0)) == ranks[0]:
-            name, call = fields[path]["name"], steps.index(int(fields[path].get("step", 0)))
-            for record in read_torch_file(path):
-                records.append(replace(record, name=record.name.replace(path.stem, name), call=call))
-    gaps = [f"The files of all ranks but {ranks[0]}."] if len(ranks) > 1 else []
-    return Trace(origin, records, metadata={"engine": "torch_modules"}, gaps=gaps)
+        name, call = fields[path]["name"], steps.index(int(fields[path].get("step", 0)))
+        for record in read_torch_file(path):
+            named = replace(record, name=record.name.replace(path.stem, name), call=call)
+            records.append(with_rank(named, int(fields[path].get("rank", 0))))
+    return Trace(origin, records, metadata={"engine": "torch_modules"})

@@ -1,0 +1,1 @@
+"""Traces that hold several sequences. See docs/batches.md."""

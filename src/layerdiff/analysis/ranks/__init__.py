@@ -1,0 +1,1 @@
+"""Dumps of tensor-parallel engines, one for each rank. See docs/batches.md."""
