@@ -16,10 +16,10 @@ from pathlib import Path
 
 import layerdiff
 from layerdiff.capturing.options import EngineOptions
-from layerdiff.capturing.transformers.running import forward_calls, load
+from layerdiff.capturing.transformers.running import load
 from layerdiff.graph.run import Run
 from layerdiff.inputs.default import default_run
-from layerdiff.progress import silent
+from layerdiff.models.traced.loading import run_calls
 
 FORWARD_ONLY = """
 import sys
@@ -47,7 +47,9 @@ def compare(label, plain, captured, trace, repeats):
 
 def compare_calls(label, network, run, trace, repeats):
     def plain():
-        forward_calls(network, run, True, silent)
+        with torch.inference_mode():
+            for _ in run_calls(network, run.as_calls()):
+                pass
 
     def captured():
         with layerdiff.capture_model(network, trace):

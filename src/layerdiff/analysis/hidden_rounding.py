@@ -19,6 +19,7 @@ from layerdiff.faults.definition import Edit
 from layerdiff.faults.edits import after, before, chain, change, reweigh, rounded, within_scopes
 from layerdiff.faults.varieties import TiledLinear
 from layerdiff.graph.attention import Attending, Cache
+from layerdiff.graph.black_box import BlackBox
 from layerdiff.graph.node import Node, Operation
 from layerdiff.graph.operations import Add, Linear
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Q8_0, TF32, Array, BlockFormat, Format
@@ -127,7 +128,7 @@ class HiddenRounding:
                 len(smallest) < _MOST_NODES
                 and replay.graph[name].role not in smallest
                 and any(
-                    isinstance(replay.graph[each].operation.core, Linear | Attending | Cache)
+                    isinstance(replay.graph[each].operation.core, Linear | Attending | Cache | BlackBox)
                     for each in replay.region(name)
                 )
             )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from layerdiff.faults.definition import Edit
+from layerdiff.graph.black_box import BlackBox
 from layerdiff.graph.node import Context, Graph, Node, Operation
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array, BlockFormat, Format
@@ -118,8 +119,10 @@ def reweigh(field: str, make: Callable[[Weight], Weight | None]) -> Edit:
     """Replace one of the operation's weights by `make(weight)`."""
 
     def changed(operation: Any) -> Operation | None:
-        weight = getattr(operation, field, None)
+        weight = operation.weights().get(field)
         weight = weight and make(weight)
+        if weight and isinstance(operation, BlackBox):
+            return replace(operation, parameters={**operation.parameters, field: weight})
         return replace(operation, **{field: weight}) if weight else None
 
     return rebuild(changed)
@@ -134,7 +137,9 @@ def around(compute: Compute) -> Edit:
     """Compute the node as `compute(operation, context, *inputs)`."""
     # Where another fault mixes the rows, the inputs hold other rows than the result, which `compute` cannot know.
     return lambda node: (
-        None if 0 in node.operation.spanning else replace(node, operation=Wrapped(node.operation, compute))
+        None
+        if 0 in set(node.operation.spanning) - set(node.operation.core.spanning)
+        else replace(node, operation=Wrapped(node.operation, compute))
     )
 
 

@@ -1,5 +1,6 @@
 """Operations of graphs that were traced from a model's own code."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,21 +14,23 @@ from layerdiff.weights.store import Weight
 class BlackBox(Operation):
     """It can be run on any inputs and with other weights, but its maths is not known."""
 
-    module: str
-    """The path of the module whose code it is."""
-    parameters: tuple[tuple[str, Weight], ...]
-    """By their paths in the model."""
+    parameters: Mapping[str, Weight]
+    """By their paths within the module."""
     spans: tuple[int, ...]
     """All its inputs, unless a row of the result depends on that row alone."""
-    attends: bool
-    """Whether it holds a product with keys or values."""
+    activations: tuple[str, ...]
+    """The keys of `ACTIVATIONS` that it is seen to use."""
+    swap: tuple[str, str] | None
+    """One of those, and another to use in its place."""
+    score_factor: float | None
+    """A further factor on the products of queries and keys. None where it holds no attention."""
 
     @property
     def spanning(self) -> tuple[int, ...]:
         return self.spans
 
     def weights(self) -> dict[str, Weight]:
-        return {path.removeprefix(f"{self.module}."): weight for path, weight in self.parameters}
+        return dict(self.parameters)
 
 
 @dataclass(frozen=True)

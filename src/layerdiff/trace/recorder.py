@@ -109,6 +109,12 @@ class Recorder:
             with self._lock:
                 self._drain()
 
+    def record_gap(self, text: str) -> None:
+        """Say what the trace leaves out. A report lists it among what was not checked."""
+        if self.path is not None:
+            with self._lock:
+                self._write({"gap": text})
+
     def describe(self, **metadata: Any) -> None:
         """Add to the trace's metadata."""
         if self.path is not None:

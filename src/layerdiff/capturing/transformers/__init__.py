@@ -20,28 +20,9 @@ def capture(model: Model, run: Run, output: Path, options: EngineOptions, progre
     if not (find_spec("torch") and find_spec("transformers")):
         raise InputError("This engine needs PyTorch and transformers. Run: pip install 'layerdiff[torch]'")
     progress("Loading transformers", 0)
-    from layerdiff.capturing.transformers.running import forward_calls, load, recording, using_threads
+    from layerdiff.capturing.transformers.running import capture_run
 
-    with using_threads(options.threads):
-        network = load(model, options)
-        with recording(network, output, by_module=model.traced is not None):
-            try:
-                forward_calls(network, _calls(model, run, options.cache), options.cache, progress)
-            except (InputError, OSError):
-                raise
-            except Exception as error:  # whatever the model raises is the engine's crash
-                return f"{type(error).__name__}: {error}"
-    return ""
-
-
-def _calls(model: Model, run: Run, use_cache: bool) -> list[list[int]]:
-    """Without a cache, all the tokens go into one call."""
-    first, *later = run.as_calls()
-    if not use_cache or (model.traced and not model.traced.continues(1)):
-        return [run.tokens.tolist()]
-    if model.traced and any(len(call) > 1 for call in later) and not model.traced.continues(2):
-        return [first, *([token] for call in later for token in call)]
-    return [first, *later]
+    return capture_run(model, run, output, options, progress)
 
 
 @contextmanager

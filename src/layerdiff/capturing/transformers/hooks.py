@@ -86,10 +86,10 @@ _LAYOUTS = {
 
 
 @contextmanager
-def instrumented(whole: Any, path: Path) -> Iterator[None]:
+def instrumented(whole: Any, path: Path) -> Iterator[Session]:
     with closing(Session(whole, path)) as session, ExitStack() as undo:
         _Hooks(session, _LAYOUTS.get(whole.config.model_type, _DECODER), undo).attach(whole)
-        yield
+        yield session
 
 
 class _Hooks:

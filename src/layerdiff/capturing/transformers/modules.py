@@ -18,7 +18,7 @@ from layerdiff.models.traced.network import has_boundaries, main_tensor
 
 
 @contextmanager
-def recording_modules(whole: Any, path: Path) -> Iterator[None]:
+def recording_modules(whole: Any, path: Path) -> Iterator[Session]:
     """Its hooks run after any of the user's, and so see what the model goes on with."""
     with closing(Session(whole, path, engine="torch_modules")) as session, ExitStack() as undo:
         watcher = _Watcher(session, whole)
@@ -28,7 +28,7 @@ def recording_modules(whole: Any, path: Path) -> Iterator[None]:
                 leave = partial(watcher.leave, name) if name else watcher.end
                 undo.callback(module.register_forward_pre_hook(enter, with_kwargs=True).remove)
                 undo.callback(module.register_forward_hook(leave, with_kwargs=True).remove)
-        yield
+        yield session
 
 
 class _Watcher:

@@ -55,6 +55,17 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Feeding:
+    """How forward calls can follow each other, so that transformers' own code gives what it gives in one call."""
+
+    decodes: bool = True
+    chunks: bool = True
+    """Whether a later call can hold several tokens. Some recurrent layers then start again from an empty state."""
+    explicit: bool = False
+    """The model must be given its positions and its first cache."""
+
+
+@dataclass(frozen=True)
 class Traced:
     checkpoint: Checkpoint
     store: Store
@@ -63,8 +74,7 @@ class Traced:
     places: Mapping[str, list[Place | None]]
     """By a module's path, or by that and `.input`: what it holds each time that the module runs in a forward call."""
     longest_input: int | None
-    continues: Callable[[int], bool]
-    """Whether transformers' own code is right when calls of this many tokens follow the first."""
+    feeding: Callable[[], Feeding]
     notes: list[str]
     gaps: list[str]
     file_rows: Mapping[str, tuple[str, Array]]

@@ -13,7 +13,7 @@ from layerdiff.errors import InputError
 from layerdiff.graph.node import Graph, Node
 from layerdiff.graph.operations import Embed, Linear, Norm
 from layerdiff.graph.run import Run
-from layerdiff.models.traced import Checkpoint, Part, Place, Traced
+from layerdiff.models.traced import Checkpoint, Feeding, Part, Place, Traced
 from layerdiff.models.traced.attention import Attention, find_attention, plain_nodes
 from layerdiff.models.traced.gguf_weights import Placement
 from layerdiff.models.traced.loading import cause_of, quietly, run_calls
@@ -80,7 +80,7 @@ def trace(checkpoint: Checkpoint, loaded: Any, placement: Placement, notes: list
         cache(partial(_graph_for, graph, list(attentions.values()), network, windows)),
         _places(cutter, set(steps)),
         _longest_input(config),
-        cache(partial(_continues, network, tokens, logits.values)),
+        cache(partial(_feeding, network, tokens, logits.values)),
         notes,
         _gaps(placement),
         dict(_file_rows(steps, cutter.steps, placement)),
@@ -165,12 +165,14 @@ def _own_code(
             raise _refusal(checkpoint, f"{target.label} does not follow from the outputs of the modules before it")
     by_row = not step.flow.cores and reproduces(stretch, np.s_[::-1])
     paths = [path for path in network.shelf.weights if path in step.flow.parameters]
-    owner = target.call[:-1] if target.side == "input" else target.call
+    module = (target.call[:-1] if target.side == "input" else target.call)[-1][0]
     return OwnCode(
-        owner[-1][0],
-        tuple((path, network.shelf.weights[path]) for path in paths),
+        {path.removeprefix(f"{module}."): network.shelf.weights[path] for path in paths},
         () if by_row else tuple(range(len(step.inputs))),
-        bool(step.flow.cores),
+        tuple(name for name in ("silu", "gelu", "relu", "sigmoid") if name in step.flow.operations),
+        None,
+        1.0 if step.flow.cores else None,
+        module,
         stretch,
         by_row,
     )
@@ -218,12 +220,16 @@ def _longest_input(config: Mapping[str, Any]) -> int | None:
     return min(filter(None, limits(config.get("rope_parameters"))), default=None)
 
 
-def _continues(network: Network, tokens: Array, logits: Array, size: int) -> bool:
-    stop = _LENGTHS[1] + 2 * size
-    calls = [part.tolist() for part in np.split(tokens[:stop], [_LENGTHS[1], stop - size])]
-    try:
-        with network.lock, torch.no_grad(), quietly():
-            *_, last = run_calls(network.module, calls)
-    except Exception:  # some refuse, and others start again from an empty state
-        return False
-    return worst_row(last.numpy(), logits[stop - size : stop]) < 10 * SAME
+def _feeding(network: Network, tokens: Array, logits: Array) -> Feeding:
+    def continues(size: int, explicit: bool) -> bool:
+        stop = _LENGTHS[1] + 2 * size
+        calls = [part.tolist() for part in np.split(tokens[:stop], [_LENGTHS[1], stop - size])]
+        try:
+            with network.lock, torch.no_grad(), quietly():
+                *_, last = run_calls(network.module, calls, explicit=explicit)
+        except Exception:  # whatever the model's code raises
+            return False
+        return worst_row(last.numpy(), logits[stop - size : stop]) < 10 * SAME
+
+    explicit = next((each for each in (False, True) if continues(1, each)), None)
+    return Feeding(False, False) if explicit is None else Feeding(True, continues(3, explicit), explicit)

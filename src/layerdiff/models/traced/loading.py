@@ -62,20 +62,20 @@ def load_pretrained(checkpoint: Checkpoint, advice: str, device: str = "cpu", **
     return network
 
 
-def run_calls(network: Any, calls: Sequence[Sequence[int]], use_cache: bool = True) -> Iterator[Tensor]:
-    """Yield the logits `[tokens, vocabulary]` of each call. The model makes its own cache, as models differ in it."""
-    keyword = cache_keyword(network)
-    cache: dict[str, Any] = {}
-    for ids in calls:
-        output = network(input_ids=torch.tensor([ids], device=network.device), use_cache=use_cache, **cache)
-        if use_cache and keyword:
-            cache = {keyword: cache_of(output)}
-        yield output.logits[0]
-
-
-def cache_keyword(network: Any) -> str | None:
+def run_calls(
+    network: Any, calls: Sequence[Sequence[int]], use_cache: bool = True, explicit: bool = False
+) -> Iterator[Tensor]:
+    """Yield the logits `[tokens, vocabulary]` of each call. Unless `explicit`, the model keeps its own books."""
     parameters = inspect.signature(type(network).forward).parameters
-    return next((name for name in _CACHE_NAMES if name in parameters), None)
+    keyword = next((name for name in _CACHE_NAMES if name in parameters and use_cache), None)
+    cache, start = transformers.DynamicCache(config=network.config) if explicit else None, 0
+    for ids in calls:
+        given: dict[str, Any] = {keyword: cache} if keyword else {}
+        if explicit:
+            given["position_ids"] = torch.arange(start, start + len(ids), device=network.device)[None]
+        output = network(input_ids=torch.tensor([ids], device=network.device), use_cache=use_cache, **given)
+        cache, start = cache if explicit else cache_of(output), start + len(ids)
+        yield output.logits[0]
 
 
 def cache_of(values: Any) -> Any:

@@ -71,9 +71,11 @@ class _Layer:
             self._mixture(choosing[0])
         elif len(blocks) == 1:
             self._feed_forward(blocks[0])
-        first = self.steps[0] if self.steps else None
-        if first and self._is_before_branch(first) and any(self._spans(each) for each in self.steps):
-            self._give(first, "attn_norm")  # whatever mixes the tokens in place of attention
+        sums = [step for step in self.steps if isinstance(step.operation, Add) and step.inputs[0].layer != step.layer]
+        # Whatever mixes the tokens in place of attention has the same things around it.
+        mixes = not attending and len(sums) == 1 and self._give(sums[0], "attn_residual")
+        if (mixes or any(map(self._spans, self.steps))) and self._is_before_branch(self.steps[0]):
+            self._give(self.steps[0], "attn_norm")
 
     def _give(self, step: Step | None, role: str, kind: type | None = None) -> bool:
         free = step in self.steps and all(each.role != role for each in self.steps)

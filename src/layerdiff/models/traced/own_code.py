@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_unflatten
 from layerdiff.errors import InputError
 from layerdiff.graph.black_box import BlackBox
 from layerdiff.graph.node import Context
+from layerdiff.models.traced.altering import Altering
 from layerdiff.models.traced.loading import cause_of, quietly
 from layerdiff.models.traced.network import Arguments, Call, Network, name_of, standing_alone
 from layerdiff.models.traced.noise import Rounder
@@ -147,8 +148,10 @@ class _FirstProduct(TorchDispatchMode):
 
 @dataclass(frozen=True)
 class OwnCode(BlackBox):
+    module: str
+    """The path of the module whose code it is."""
     stretch: Stretch = field(repr=False, compare=False)
-    by_row: bool = False
+    by_row: bool
     """Whether a row of the result depends neither on other rows nor on its position."""
 
     def apply(self, context: Context, *inputs: Array) -> Array:
@@ -158,12 +161,17 @@ class OwnCode(BlackBox):
         one_draw = copy.copy(rounding)
         one_draw.samples = min(rounding.samples, 1)
         results, scores = [], list[Tensor]()
-        with network.lock, network.shelf.using(dict(self.parameters)), quietly():
+        weights = {
+            name if name in network.shelf.weights else f"{self.module}.{name}": weight
+            for name, weight in self.parameters.items()
+        }
+        with network.lock, network.shelf.using(weights), quietly():
             for lane in range(lanes):
                 rounder = None if rounding is EXACT else Rounder(one_draw, lane, network.shelf, scores)
                 values = [each[lane % len(each), : len(rows)] for each in inputs]
                 try:
-                    result = self.stretch.run(context.run.tokens[rows], values, rounder)
+                    with Altering(self) if self.swap or self.score_factor not in (None, 1) else nullcontext():
+                        result = self.stretch.run(context.run.tokens[rows], values, rounder)
                 except Exception as error:
                     if all(np.isfinite(each).all() for each in values):
                         raise InputError(

@@ -1,5 +1,6 @@
 """Cuts a recorded forward call at the modules' boundaries, into steps that know what they read."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
@@ -16,6 +17,7 @@ from layerdiff.numerics.formats import Array
 
 COPIES = frozenset({"clone", "to_copy", "copy", "unsafe_view", "cat", "unsafe_split"})
 PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+_NARROWEST = 4  # the noise of a row cannot be pooled from fewer values
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,5 +240,7 @@ class Cutter:
             return None
         axes = [axis for axis, sizes in enumerate(zip(first, second, strict=True)) if sizes[0] != sizes[1]]
         if len(axes) != 1 or (first[axes[0]], second[axes[0]]) != self.lengths:
+            return None
+        if math.prod(first) < _NARROWEST * self.lengths[0]:
             return None
         return Layout((*first[: axes[0]], 1, *first[axes[0] + 1 :]), axes[0])
