@@ -5,6 +5,8 @@ from pathlib import Path
 NAMES = ("gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3")
 # These run in transformers and llama.cpp, but not in the plain engine.
 MORE_NAMES = ("gemma2", "gemma3", "gemma3_vision", "phi3", "phi3_long", "yarn", "mixtral", "qwen3_moe")
+# A Qwen3-MoE with a dense layer, whose weights are not renormalised. No GGUF file can say either.
+PLAIN_MIXTURE = "qwen3_moe_plain"
 # A Qwen2 whose raw scores and residual stream leave the float16 range. It is healthy in float32 and bfloat16 only.
 OVERFLOWING = "overflowing"
 
@@ -47,6 +49,7 @@ _GEMMA3 = {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     },
 }
+_QWEN3_MOE = {"head_dim": 64, "moe_intermediate_size": 64, "num_experts": 16, "num_experts_per_tok": 4}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -73,10 +76,8 @@ _CONFIGS = {
     "phi3_long": ("phi3", _rotary(1e4, _LONG_SCALING, pad_token_id=0, original_max_position_embeddings=36)),
     "yarn": ("qwen2", _rotary(1e4, _YARN_SCALING)),
     "mixtral": ("mixtral", _rotary(1e6, intermediate_size=96, num_local_experts=8, num_experts_per_tok=2)),
-    "qwen3_moe": (
-        "qwen3_moe",
-        _rotary(1e6, head_dim=64, moe_intermediate_size=64, num_experts=16, num_experts_per_tok=4, norm_topk_prob=True),
-    ),
+    "qwen3_moe": ("qwen3_moe", _rotary(1e6, **_QWEN3_MOE, norm_topk_prob=True)),
+    PLAIN_MIXTURE: ("qwen3_moe", _rotary(1e6, **_QWEN3_MOE, mlp_only_layers=[1])),
 }
 
 

@@ -10,7 +10,15 @@ from layerdiff.analysis.batches.shift import follow_shift
 from layerdiff.analysis.binding import Binding, bind
 from layerdiff.analysis.causes.investigation import NEAR_LIMIT, Investigation
 from layerdiff.analysis.causes.trial import Deadline
-from layerdiff.analysis.conventions import OTHER_LAYOUT, fits_better, folded_scales, layout_witnesses, other_rope_layout
+from layerdiff.analysis.conventions import (
+    CAP_IN_SOFTMAX,
+    OTHER_LAYOUT,
+    caps_in_softmax,
+    fits_better,
+    folded_scales,
+    layout_witnesses,
+    other_rope_layout,
+)
 from layerdiff.analysis.findings import make_findings
 from layerdiff.analysis.formats_in_use import learn_precision
 from layerdiff.analysis.gaps import describe_run, list_gaps
@@ -178,6 +186,10 @@ def _investigate(
         investigation.run()
         return investigation
 
+    if caps := caps_in_softmax(replay, results):
+        notes.append(CAP_IN_SOFTMAX)
+        replay = replay.edited(caps)
+        results = results | replay.judge(replay.affected(caps))
     witnesses = layout_witnesses(replay, {name for name, each in results.items() if each.fails})
     changes = other_rope_layout(replay.graph) if witnesses else {}
     plain = None if changes and fits_better(replay, changes, witnesses) else under({})

@@ -1,6 +1,6 @@
 """Ways in which an engine's values differ from the graph's while its results stay right."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -8,8 +8,11 @@ import numpy as np
 
 from layerdiff.analysis.causes.investigation import Solved
 from layerdiff.analysis.causes.suspect import changes_of
+from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.replay import Replay
 from layerdiff.faults.edits import chain, change, reweigh
+from layerdiff.faults.varieties import OddSoftmax
+from layerdiff.graph.attention import Scores
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.node import Graph, Node
 from layerdiff.graph.plan import Changes
@@ -18,7 +21,8 @@ from layerdiff.weights.store import Weight
 
 _QUERY_ROLES = ("q", "q_norm", "q_rope")
 _KEY_ROLES = ("k", "k_norm", "k_rope", "k_cache")
-_CONSTANTS = ("scale.constant", "norm.divisor")
+_CONSTANTS = ("scale.constant", "scale.attention_factor", "norm.divisor")
+CAP_IN_SOFTMAX = "The scores were captured before their soft cap, which is applied after them."
 OTHER_LAYOUT = (
     "Q and K are both laid out for the other RoPE pairing than in the model file, which gives the same scores."
 )
@@ -31,7 +35,7 @@ def other_rope_layout(graph: Graph) -> dict[str, Node]:
         return {}
 
     def reorder(weight: Weight) -> Weight:
-        order = halves_to_adjacent(weight.shape[0], rope.head_size)
+        order = halves_to_adjacent(weight.shape[0], rope.head_size, rope.rotated)
         return replace(weight, order=tuple((order if rope.pairing == "halves" else np.argsort(order)).tolist()))
 
     edits = dict.fromkeys(("q", "k", "q_norm", "k_norm"), chain(reweigh("weight", reorder), reweigh("bias", reorder)))
@@ -57,6 +61,23 @@ def fits_better(replay: Replay, changes: Changes, names: list[str]) -> bool:
         if not other < 0.6 * plain:
             return False
     return True
+
+
+def caps_in_softmax(replay: Replay, results: Mapping[str, Comparison]) -> Changes:
+    """The changes that move the soft cap from the scores into the softmax, if the trace shows it there."""
+    graph, changes = replay.graph, dict[str, Node]()
+    for node in graph:
+        if isinstance(node.operation, Scores) and node.operation.cap and (softmax := graph.sibling(node, "probs")):
+            changes[node.name] = change(cap=None)(node) or node
+            changes[softmax.name] = change(OddSoftmax, cap=node.operation.cap)(softmax) or softmax
+    for name in changes:
+        if graph[name].role == "scores" and name in results and results[name].fails:
+            # An engine that has no cap at all has the same scores, and only what comes after them tells.
+            later = replay.frontier([f"layers.{graph[name].layer}.probs"])[:1]
+            moved = replay.edited(changes).judge([name, *later])
+            better = later and all(moved[each].error < results[each].error / 2 for each in (name, *later))
+            return changes if better else {}
+    return {}
 
 
 def folded_scales(solved: list[Solved], model: Replay) -> list[Solved]:

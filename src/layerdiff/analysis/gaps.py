@@ -6,6 +6,8 @@ from layerdiff.analysis.binding import Binding
 from layerdiff.analysis.replay import Replay
 from layerdiff.graph.attention import Softmax
 from layerdiff.graph.batch import BatchedRun
+from layerdiff.graph.experts import Choose
+from layerdiff.graph.rope import Rope
 
 INPUT_GAP = "This input could not show"
 """How the gap begins that follows a report's doubts."""
@@ -38,6 +40,14 @@ def list_gaps(replay: Replay, binding: Binding, unjudged: Collection[str]) -> li
         gaps.append(f"Only the first columns were captured of {some(cut)}.")
     if partial := [name for name, each in replay.observed.items() if len(each.rows) < len(replay.run)]:
         gaps.append(f"Only some tokens were captured of {some(partial)}.")
+    unpinned = (
+        node for node in replay.graph if isinstance(node.operation.core, Choose) and node.name not in replay.observed
+    )
+    if choices := [node.name for node in unpinned]:
+        gaps.append(
+            f"Tokens with a near tie between experts were judged loosely, since either choice is right: "
+            f"{some(choices)} would tell which the engine made."
+        )
     return gaps
 
 
@@ -56,6 +66,9 @@ def _input_gap(replay: Replay) -> str:
     windows = [each.window for node in replay.graph if isinstance(each := node.operation.core, Softmax) and each.window]
     if windows and max(windows) > last:
         unseen.append(f"the sliding window of {max(windows)}")
+    ropes = (each for node in replay.graph if isinstance(each := node.operation.core, Rope) and each.long_divisors)
+    if (rope := next(ropes, None)) and rope.short_length > last:
+        unseen.append(f"LongRoPE's factors for more than {rope.short_length} tokens")
     if not isinstance(run, BatchedRun):
         unseen.append("batching")
     return f"{INPUT_GAP}: {', '.join(unseen)}."

@@ -6,12 +6,14 @@ from importlib import import_module
 from layerdiff.faults import kinds
 from layerdiff.faults.definition import KINDS, REGISTRY, Fault
 from layerdiff.faults.described import DESCRIBED, Description
+from layerdiff.faults.in_experts import extended_to_experts
 
 
 def list_faults() -> list[Fault]:
     """Every fault, the most specific kinds first."""
     for module in pkgutil.iter_modules(kinds.__path__):
         import_module(f"{kinds.__name__}.{module.name}")
+    REGISTRY.update({name: extended_to_experts(fault) for name, fault in REGISTRY.items() if fault.in_experts})
     return sorted(REGISTRY.values(), key=lambda fault: KINDS.index(fault.kind))
 
 

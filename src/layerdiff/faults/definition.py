@@ -130,6 +130,8 @@ class Fault:
     needs: str
     fix: str
     variants: Variants
+    in_experts: bool = False
+    """It is also tried on the operations inside the experts of a mixture."""
 
     @property
     def kind(self) -> str:
@@ -140,14 +142,20 @@ REGISTRY: dict[str, Fault] = {}
 
 
 def fault(
-    fault_id: str, on: type[Operation] | tuple[type[Operation], ...], *, does: str, needs: str, fix: str
+    fault_id: str,
+    on: type[Operation] | tuple[type[Operation], ...],
+    *,
+    does: str,
+    needs: str,
+    fix: str,
+    in_experts: bool = False,
 ) -> Callable[[Variants], Variants]:
     """Register the decorated function, which yields the variants of the fault `kind.name` at a site."""
     if fault_id.partition(".")[0] not in KINDS or "." not in fault_id:
         raise InputError(f"The fault id {fault_id!r} must be KIND.NAME, with one of these kinds: {', '.join(KINDS)}.")
 
     def register(variants: Variants) -> Variants:
-        REGISTRY[fault_id] = Fault(fault_id, on, does, needs, fix, variants)
+        REGISTRY[fault_id] = Fault(fault_id, on, does, needs, fix, variants, in_experts)
         return variants
 
     return register

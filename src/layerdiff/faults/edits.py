@@ -108,9 +108,11 @@ def rebuild(make: Callable[[Any], Operation | None]) -> Edit:
 def change(variety: type[Operation] | None = None, /, **values: Any) -> Edit:
     """Set parameters of the operation. `variety` is a subclass of it that has more of them."""
 
-    def make(operation: Operation) -> Operation:
-        current = {each.name: getattr(operation, each.name) for each in fields(operation)}
-        return (variety or type(operation))(**current | values)
+    def make(operation: Operation) -> Operation | None:
+        kind = variety or type(operation)
+        wanted = {each.name: getattr(operation, each.name) for each in fields(operation)} | values
+        # One role can be another operation in another layer, as where only some layers have experts.
+        return kind(**wanted) if wanted.keys() <= {each.name for each in fields(kind)} else None
 
     return rebuild(make)
 
@@ -131,6 +133,13 @@ def reweigh(field: str, make: Callable[[Weight], Weight | None]) -> Edit:
 def view(field: str, function: Callable[[Array], Array]) -> Edit:
     """Apply `function` to the values of one of the operation's weights."""
     return reweigh(field, lambda weight: weight.viewed(function))
+
+
+def view_gain(function: Callable[[Array], Array]) -> Edit:
+    """Apply `function` to what a norm multiplies by: its weight plus its offset."""
+    return rebuild(
+        lambda norm: replace(norm, weight=norm.weight.viewed(lambda values: function(values + norm.offset)), offset=0.0)
+    )
 
 
 def around(compute: Compute) -> Edit:

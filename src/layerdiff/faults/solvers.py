@@ -3,8 +3,13 @@
 import numpy as np
 
 from layerdiff.faults.definition import Evidence
+from layerdiff.graph.experts import Experts
+from layerdiff.graph.node import Context
 from layerdiff.graph.rope import Rope
+from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
+from layerdiff.numerics.rounding import EXACT
+from layerdiff.weights.store import Store
 
 _MOST_ROWS = 48
 
@@ -113,3 +118,28 @@ def match_rows(evidence: Evidence) -> Array | None:
     sources = np.arange(tokens)
     sources[evidence.rows[evidence.wrong]] = np.append(evidence.rows, -1)[nearest]
     return sources if (sources[evidence.rows[evidence.wrong]] >= 0).any() else None
+
+
+def match_experts(evidence: Evidence, mixture: Experts, store: Store, run: Run) -> list[int] | None:
+    """For each expert, the one that did its work, or -1 for none; unless each did its own."""
+    wrong = np.flatnonzero(evidence.wrong)[:_MOST_ROWS]
+    rows, count = evidence.rows[wrong], len(mixture.experts)
+    values, weights = (evidence.value(name)[rows] for name in evidence.node.inputs[:2])
+    if 2 * count > values.shape[1]:
+        return None
+    context = Context(store, run, EXACT, rows, len(run))
+    results = np.stack([expert.apply(context, values[None])[0] for expert in mixture.experts], axis=2)
+    if not np.isfinite(results).all():
+        return None
+    # The weight [rows, experts] that each expert's result really got.
+    found = (np.linalg.pinv(results) @ evidence.observed[wrong, :, None])[..., 0]
+    targets = list(range(count))
+    for index in np.flatnonzero(weights.any(axis=0)):
+        used = weights[:, index] != 0
+        own = weights[used, index, None]
+        shares = found[used] / own
+        # The stand-in may have been chosen too, and then it holds both weights.
+        misses = np.median(np.minimum(np.abs(shares - 1), np.abs(shares - weights[used] / own - 1)), axis=0)
+        if np.median(shares[:, index]) < 0.5 or misses[index] > 0.1 > misses.min():
+            targets[index] = int(misses.argmin()) if misses.min() < 0.1 else -1
+    return targets if targets != list(range(count)) else None

@@ -7,6 +7,7 @@ from layerdiff.faults.definition import Edit, Site, Variant
 from layerdiff.faults.edits import (
     reweigh,
 )
+from layerdiff.graph.experts import Experts
 from layerdiff.graph.node import Node, Operation
 
 
@@ -44,8 +45,10 @@ def other_tensors(site: Site[Operation], field: str) -> Iterator[Variant]:
     alike = [
         (node, name)
         for node in graph
+        if not isinstance(node.operation.core, Experts)
         for name, weight in node.operation.core.weights().items()
         if weight.shape == own.shape and (node.role, name) != (site.node.role, field)
+        if weight.name != own.name or node.layer is None  # another part of a fused tensor is a wrong split
     ]
     for node, other_field in alike:
         name = node.role if other_field == field else f"{node.role} {other_field}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from layerdiff.graph.attention import Softmax
 from layerdiff.graph.node import Context
-from layerdiff.graph.operations import Linear, Norm
+from layerdiff.graph.operations import Linear, Norm, soft_cap
 from layerdiff.graph.rope import Pairing, Rope
 from layerdiff.numerics.formats import FLOAT16, FLOAT32, Array, Format
 
@@ -72,10 +72,15 @@ class OddSoftmax(Softmax):
     """The number of extra keys with a score and a value of zero."""
     masked_score: float | None = None
     """What the hidden keys of a call get in place of minus infinity."""
+    cap: float | None = None
+    """A soft cap on the scores, for an engine that applies it here."""
 
     @property
     def looks_ahead(self) -> bool:
         return self.masked_score is not None or super().looks_ahead
+
+    def apply(self, context: Context, *inputs: Array) -> Array:
+        return super().apply(context, soft_cap(context, inputs[0], self.cap))
 
     def normalise(self, context: Context, scores: Array) -> Array:
         if self.masked_score is not None:

@@ -25,6 +25,12 @@ def _softmax(logits: Array) -> Array:
 SCORES: dict[str, Callable[[Array], Array]] = {"softmax": _softmax, "sigmoid": sigmoid}
 
 
+def is_used(weights: Array) -> Array:
+    """Which choices or weights are not zero. NaN counts, so that it spreads."""
+    used: Array = ~(np.abs(weights) <= _UNUSED)
+    return used
+
+
 def largest(values: Array, count: int) -> Array:
     """A mask of the `count` largest values along the last axis. Of equal values, the first win."""
     chosen = np.zeros(values.shape, bool)
@@ -74,13 +80,10 @@ class Weigh(Operation):
     renormalised: bool
     """The chosen scores are divided by their sum."""
 
-    def scores(self, logits: Array) -> Array:
-        return SCORES[self.score](logits)
-
     def apply(self, context: Context, *inputs: Array) -> Array:
         rounding = context.rounding
-        scores = rounding.at("intermediate", self.scores(rounding.at("intermediate", inputs[0])))
-        weights: Array = np.where(np.abs(inputs[1]) <= _UNUSED, 0, scores * inputs[1])
+        scores = rounding.at("intermediate", SCORES[self.score](rounding.at("intermediate", inputs[0])))
+        weights: Array = np.where(is_used(inputs[1]), scores * inputs[1], 0)
         if self.renormalised:
             weights = weights / rounding.at("intermediate", weights.sum(axis=-1, keepdims=True))
         return weights
@@ -118,7 +121,7 @@ class Experts(Operation):
 
     def apply(self, context: Context, *inputs: Array) -> Array:
         rounding, values = context.rounding, inputs[0]
-        used = ~(np.abs(inputs[1]) <= _UNUSED)
+        used = is_used(inputs[1])
         weights = rounding.at("intermediate", inputs[1] * used)
         shape = (max(len(values), len(weights)), *values.shape[1:])
         if rounding is EXACT and len(values) > 1:

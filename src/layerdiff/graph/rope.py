@@ -69,6 +69,8 @@ class Rope(Operation):
         return result.reshape(*result.shape[:2], -1)
 
 
-def halves_to_adjacent(width: int, head_size: int) -> Array:
+def halves_to_adjacent(width: int, head_size: int, rotated: int | None = None) -> Array:
     """The index `[width]` that reorders each head from the layout for halves to the one for adjacent pairs."""
-    return np.arange(width).reshape(-1, 2, head_size // 2).swapaxes(1, 2).reshape(-1)
+    heads = np.arange(width).reshape(-1, head_size)
+    heads[:, :rotated] = heads[:, :rotated].reshape(len(heads), 2, -1).swapaxes(1, 2).reshape(len(heads), -1)
+    return heads.reshape(-1)

@@ -34,6 +34,7 @@ def _using(function: Callable[[Array], Array]) -> Edit:
     does="The feed-forward block uses another activation function",
     needs="the function that the config names (hidden_act)",
     fix="select the activation from the config",
+    in_experts=True,
 )
 def _other(site: Site[Activation]) -> Iterator[Variant]:
     right = site.operation.function
@@ -50,6 +51,7 @@ def _other(site: Site[Activation]) -> Iterator[Variant]:
     does="The activation function has the wrong constant",
     needs="the function that the config names (hidden_act)",
     fix="check the function's constants",
+    in_experts=True,
 )
 def _shape(site: Site[Activation]) -> Iterator[Family]:
 

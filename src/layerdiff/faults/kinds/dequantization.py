@@ -74,6 +74,7 @@ def _rewriting(
     does="The values inside a block are decoded in the wrong order",
     needs="the low nibbles of a block's bytes first, then their high nibbles",
     fix="let byte j give values j and j + half the group",
+    in_experts=True,
 )
 def _order(site: Site[Operation]) -> Iterator[Variant]:
     def neighbours(low_first: bool, tensor: StoredTensor) -> Array:
@@ -98,6 +99,7 @@ def _order(site: Site[Operation]) -> Iterator[Variant]:
     does="Quantised codes are decoded with the wrong zero point",
     needs=_NEEDS,
     fix="subtract the type's own offset (8 for Q4_0, 16 for Q5_0), or apply the block's minimum with its sign",
+    in_experts=True,
 )
 def _zero_point(site: Site[Operation]) -> Iterator[Variant]:
     def shifted(field: str, steps: int, tensor: StoredTensor) -> Array:
@@ -124,6 +126,7 @@ def _zero_point(site: Site[Operation]) -> Iterator[Variant]:
     does="Quantised codes are read with the wrong signedness",
     needs=_NEEDS,
     fix="read Q8_0 codes as signed bytes, and nibbles as unsigned",
+    in_experts=True,
 )
 def _sign(site: Site[Operation]) -> Iterator[Variant]:
     def unsigned(tensor: StoredTensor) -> Array:
@@ -141,6 +144,7 @@ def _sign(site: Site[Operation]) -> Iterator[Variant]:
     does="Blocks are decoded with the wrong scale",
     needs=_NEEDS,
     fix="read each block's own scale, as a signed float16",
+    in_experts=True,
 )
 def _scale(site: Site[Operation]) -> Iterator[Variant]:
     def as_bfloat16(tensor: StoredTensor) -> Array:
@@ -167,6 +171,7 @@ def _scale(site: Site[Operation]) -> Iterator[Variant]:
     does="The high bits of quantised codes are read wrongly",
     needs=_NEEDS,
     fix="check which bit of the high-bit field belongs to which value",
+    in_experts=True,
 )
 def _high_bits(site: Site[Operation]) -> Iterator[Variant]:
     yield from _rewriting(site, "high", lambda _: 0, "ignored")

@@ -58,7 +58,12 @@ def _tails(size: int, width: int) -> dict[str, Callable[[int], int]]:
 
 
 @fault(
-    "kernel.missing_terms", (Linear, Norm, Scores, Mix), does="Terms are missing from a sum", needs=_SUM, fix=_BOUNDS
+    "kernel.missing_terms",
+    (Linear, Norm, Scores, Mix),
+    does="Terms are missing from a sum",
+    needs=_SUM,
+    fix=_BOUNDS,
+    in_experts=True,
 )
 def _missing_terms(site: Site[Operation]) -> Iterator[Variant]:
     operation, heads = site.operation, site.node.heads

@@ -9,6 +9,7 @@ import numpy as np
 
 from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
 from layerdiff.faults.edits import around, chain, change, rebuild
+from layerdiff.faults.layer_kinds import from_other_kind, local_layers
 from layerdiff.faults.solvers import seen_keys
 from layerdiff.faults.varieties import OddSoftmax
 from layerdiff.faults.wording import ranges
@@ -88,12 +89,32 @@ def _anchored(site: Site[Softmax]) -> Iterator[Variant]:
     fix="take the window from the config; it counts the query's own key",
 )
 def _window(site: Site[Softmax]) -> Iterator[Variant]:
+    def resized(size: int | None, local_only: bool, softmax: Softmax) -> Softmax | None:
+        return replace(softmax, window=size) if softmax.window or not local_only else None
+
     right = site.operation.window
     sizes: set[int | None] = {*site.onsets, 1}
     if right:
         sizes |= {None, right + 1, right - 1}
+    if local := local_layers(site.graph):  # the window of the other kind of layer is a fault of its own
+        softmax = site.graph[f"layers.{local.index(True)}.probs"].operation.core
+        window = softmax.window if isinstance(softmax, Softmax) and softmax.window else 0
+        sizes = (sizes | {window + 1, window - 1}) - {None, window}
+        right = right if site.evidence else window
     for size in sizes - {right, 0}:
-        yield Variant(change(window=size), f"{size or 'none'}, not {right or 'none'}", {"window": size}, rare=size == 1)
+        detail = f"{size or 'none'}, not {right or 'none'}"
+        yield Variant(rebuild(partial(resized, size, bool(right))), detail, {"window": size}, rare=size == 1)
+
+
+@fault(
+    "mask.layer_kind",
+    Softmax,
+    does="The sliding window is on the wrong layers",
+    needs="a window in the local layers and none in the global ones, as layer_types lists them",
+    fix="take each layer's kind from layer_types or sliding_window_pattern, and pass the window to the kernel",
+)
+def _layer_kind(site: Site[Softmax]) -> Iterator[Variant]:
+    yield from from_other_kind(site, lambda other: change(window=other.window), "a layer has the other kind's window")
 
 
 @fault(

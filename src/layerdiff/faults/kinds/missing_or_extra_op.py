@@ -6,16 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
+from layerdiff.faults.definition import Edit, Site, Variant, fault
 from layerdiff.faults.edits import (
-    Wrapped,
     after,
     around,
     before,
     change,
 )
 from layerdiff.faults.varieties import OddSoftmax
-from layerdiff.graph.attention import Cache, Scores, Softmax
+from layerdiff.graph.attention import Cache, Softmax
 from layerdiff.graph.node import Context, Node, Operation
 from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm
 from layerdiff.graph.rope import Rope
@@ -30,6 +29,7 @@ _NEEDS = "each operation of the model once, in its order, and no other"
     does="An operation is skipped",
     needs=_NEEDS,
     fix="make sure that it is called for this model, and that its result is used",
+    in_experts=True,
 )
 def _skipped(site: Site[Operation]) -> Iterator[Variant]:
     def passing(index: int) -> Edit:
@@ -79,18 +79,6 @@ def _twice(site: Site[Operation]) -> Iterator[Variant]:
 
 
 @fault(
-    "missing_or_extra_op.soft_cap",
-    (Scores, Linear),
-    does="Values are soft-capped, as c × tanh(x / c)",
-    needs=_NEEDS,
-    fix="cap only where the config has a soft-capping value",
-)
-def _soft_cap(site: Site[Operation]) -> Iterator[Family]:
-    if site.node.role in ("scores", "logits"):
-        yield Family("cap", lambda cap: after(lambda values: cap * np.tanh(values / cap)), (5, 30, 50, 300))
-
-
-@fault(
     "missing_or_extra_op.clamp",
     Operation,
     does="Values are clamped",
@@ -132,9 +120,7 @@ def _extra(site: Site[Operation]) -> Iterator[Variant]:
     def followed_by(role: str) -> Edit:
         def edit(node: Node) -> Node | None:
             other = site.graph.sibling(node, role) or site.graph.nodes.get(role)
-            return other and around(
-                lambda inner, context, *inputs: other.operation.core.apply(context, inner.apply(context, *inputs))
-            )(node)
+            return other and _then(other, node)
 
         return edit
 
@@ -163,10 +149,30 @@ def _order(site: Site[Rope]) -> Iterator[Variant]:
         norm = site.graph[node.inputs[0]]
         if not isinstance(norm.operation.core, Norm) or node.operation.spanning:
             return None
-        swapped = Wrapped(
-            node.operation,
-            lambda inner, context, *inputs: norm.operation.core.apply(context, inner.apply(context, *inputs)),
-        )
-        return replace(node, operation=swapped, inputs=(norm.inputs[0], *node.inputs[1:]))
+        return _then(norm, replace(node, inputs=(norm.inputs[0], *node.inputs[1:])))
 
     yield Variant(edit)
+
+
+@fault(
+    "missing_or_extra_op.norm_after_add",
+    Add,
+    does="The norm that follows a branch is applied to the sum with the residual stream",
+    needs="the stream plus the normalised branch",
+    fix="normalise the branch, then add it",
+)
+def _norm_after_add(site: Site[Add]) -> Iterator[Variant]:
+    def edit(node: Node) -> Node | None:
+        norm = site.graph[node.inputs[-1]]
+        if not isinstance(norm.operation.core, Norm) or len(node.inputs) != 2:
+            return None
+        return _then(norm, replace(node, inputs=(node.inputs[0], norm.inputs[0])))
+
+    yield Variant(edit)
+
+
+def _then(other: Node, node: Node) -> Node | None:
+    """The node, followed by the operation of another."""
+    return around(lambda inner, context, *inputs: other.operation.core.apply(context, inner.apply(context, *inputs)))(
+        node
+    )

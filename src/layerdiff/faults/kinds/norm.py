@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
-from layerdiff.faults.edits import around, change, rebuild, view
+from layerdiff.faults.edits import around, change, rebuild, view, view_gain
 from layerdiff.faults.varieties import OddNorm
 from layerdiff.graph.node import Context, Node, Operation
 from layerdiff.graph.operations import Norm
@@ -49,12 +49,14 @@ def _epsilon_outside(site: Site[Norm]) -> Iterator[Variant]:
     "norm.weight_offset",
     Norm,
     does="The norm's weight is off by one",
-    needs="the weight as it is stored in the file",
+    needs="1 + weight for Gemma's norms in safetensors; otherwise, and in any GGUF file, the weight as it is stored",
     fix="add 1 only for models that store weight − 1, and only once",
 )
 def _weight_offset(site: Site[Norm]) -> Iterator[Variant]:
     for offset in (1, -1):
-        yield Variant(view("weight", partial(np.add, np.float32(offset))), f"weight {offset:+}", {"offset": offset})
+        added = site.operation.offset + offset
+        detail = f"weight {added:+g}" if added else "the 1 of 1 + weight is missing"
+        yield Variant(view("weight", partial(np.add, np.float32(offset))), detail, {"offset": offset})
 
 
 @fault(
@@ -65,8 +67,8 @@ def _weight_offset(site: Site[Norm]) -> Iterator[Variant]:
     fix="load the norm's weight and multiply by it exactly once",
 )
 def _weight_unused(site: Site[Norm]) -> Iterator[Variant]:
-    yield Variant(view("weight", np.ones_like), "it is left out")
-    yield Variant(view("weight", np.square), "it is applied twice", {"times": 2}, rare=True)
+    yield Variant(view_gain(np.ones_like), "it is left out")
+    yield Variant(view_gain(np.square), "it is applied twice", {"times": 2}, rare=True)
 
 
 @fault(
@@ -134,8 +136,8 @@ def _axis(site: Site[Norm]) -> Iterator[Variant]:
 def _formula(site: Site[Norm]) -> Iterator[Variant]:
     def weight_first(inner: Operation, context: Context, values: Array, *rest: Array) -> Array:
         norm = cast(Norm, inner.core)
-        weighted = values * np.resize(norm.weight.read(context.store), values.shape[-1])
-        return replace(norm, weight=norm.weight.viewed(np.ones_like)).apply(context, weighted)
+        weighted = values * np.resize(norm.weight.read(context.store) + norm.offset, values.shape[-1])
+        return replace(norm, weight=norm.weight.viewed(np.ones_like), offset=0.0).apply(context, weighted)
 
     def bias_first(norm: Norm) -> Norm | None:
         bias = norm.bias

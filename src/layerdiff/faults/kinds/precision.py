@@ -8,11 +8,11 @@ from itertools import product
 import numpy as np
 
 from layerdiff.faults.definition import Site, Variant, fault
-from layerdiff.faults.edits import chain, change, rebuild, rounded, view
+from layerdiff.faults.edits import chain, change, rebuild, rounded, view_gain
 from layerdiff.faults.varieties import OddNorm, OddSoftmax, TiledLinear
 from layerdiff.graph.attention import Attending, Cache, Mix, Scores, Softmax
 from layerdiff.graph.node import Operation
-from layerdiff.graph.operations import Activation, Add, Linear, Norm
+from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm
 from layerdiff.graph.rope import Rope
 from layerdiff.numerics.formats import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, Array, BlockFormat, Format
 from layerdiff.numerics.precision import Point
@@ -26,6 +26,7 @@ _SMALL_ERROR = 0.3  # rounding alone makes no larger error than this in one oper
     does="A value overflows float16",
     needs="room for values beyond 65,504 at this point",
     fix="keep this value in float32 or bfloat16, or scale it down first",
+    in_experts=True,
 )
 def _overflow(site: Site[Operation]) -> Iterator[Variant]:
     operation = site.operation
@@ -99,6 +100,20 @@ def _running_sum(site: Site[Linear]) -> Iterator[Variant]:
 
 
 @fault(
+    "precision.embedding_scale",
+    Embed,
+    does="The embedding's scale is rounded to 16 bits in an engine that works in more",
+    needs="the scale in the working type",
+    fix="compute the scale in the type of the activations",
+)
+def _embedding_scale(site: Site[Embed]) -> Iterator[Variant]:
+    right = site.operation.scale
+    for each in (BFLOAT16, FLOAT16):
+        if (scale := float(each.round(np.full(1, right, np.float32))[0])) != right:
+            yield Variant(change(scale=scale), f"{scale:g} in {each.name}, not {right:g}", {"format": each.name})
+
+
+@fault(
     "precision.narrow",
     Operation,
     does="A value is rounded to a much narrower format than the rest of the engine uses",
@@ -115,7 +130,7 @@ def _narrow(site: Site[Operation]) -> Iterator[Variant]:
     if site.own and not isinstance(site.operation, Linear | Attending | Cache | Rope):
         formats += [BFLOAT16, FLOAT16]
         for each in (BFLOAT16, FLOAT16) if isinstance(site.operation, Norm) else ():
-            edit = chain(change(OddNorm, normal_format=each), view("weight", each.round))
+            edit = chain(change(OddNorm, normal_format=each), view_gain(each.round))
             yield Variant(
                 edit, f"the norm's weight is applied in {each.name}", {"at": "weight", "format": each.name}, True
             )

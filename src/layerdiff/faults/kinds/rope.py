@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
-from layerdiff.faults.edits import change
+from layerdiff.faults.edits import chain, change, rebuild
+from layerdiff.faults.layer_kinds import from_other_kind, local_layers
 from layerdiff.faults.solvers import fit_frequencies, pair_turns
 from layerdiff.faults.varieties import OddRope
 from layerdiff.faults.wording import counted
@@ -107,8 +109,74 @@ def _base(site: Site[Rope]) -> Iterator[Family]:
     fix="pass the scaling factors to the RoPE kernel",
 )
 def _scaling_ignored(site: Site[Rope]) -> Iterator[Variant]:
-    if set(site.operation.divisors) != {1.0}:
-        yield Variant(change(divisors=(1.0,)))
+    rope = site.operation
+    unscaled = change(divisors=(1.0,), long_divisors=None)
+    if set(rope.divisors) != {1.0} or rope.long_divisors or (local_layers(site.graph) and not site.evidence):
+        yield Variant(unscaled)
+    if rope.magnitude != 1:
+        yield Variant(chain(unscaled, change(magnitude=1.0)), "and its attention factor", {"attention_factor": 1})
+
+
+@fault(
+    "rope_frequency.bands",
+    Rope,
+    does="RoPE scales the wrong pairs",
+    needs="fast pairs left alone, slow pairs divided by the factor, and a blend between them",
+    fix="check the ramp between the two bands, and the original context length that places it",
+)
+def _bands(site: Site[Rope]) -> Iterator[Variant]:
+    divisors = np.array(site.operation.divisors)
+    if site.operation.scaling and (factor := float(divisors.max())) > 1:
+        forms = {
+            "all of them, as in linear scaling": (factor,),
+            "the ramp runs the other way": tuple(1 / (1 + 1 / factor - 1 / divisors)),
+        }
+        for form, wrong in forms.items():
+            yield Variant(change(divisors=wrong), form, {"form": form})
+        linear = change(divisors=(factor,), magnitude=1.0)
+        if site.operation.magnitude != 1:
+            yield Variant(linear, "all of them, with no attention factor", {"form": "linear"})
+
+
+@fault(
+    "rope_frequency.long_factors",
+    Rope,
+    does="LongRoPE uses the wrong set of factors",
+    needs="short_factor in calls that end within original_max_position_embeddings, and long_factor in the others",
+    fix="choose by the length of the sequence; an engine that goes by its context size differs on short input",
+)
+def _long_factors(site: Site[Rope]) -> Iterator[Variant]:
+    short, long = site.operation.divisors, site.operation.long_divisors
+    forms = {
+        "always the short ones": change(long_divisors=None),
+        "always the long ones": change(divisors=long, long_divisors=None),
+        "the two are swapped": change(divisors=long, long_divisors=short),
+    }
+    for form, edit in forms.items() if long else ():
+        yield Variant(edit, form, {"form": form}, rare=form == "the two are swapped")
+
+
+@fault(
+    "rope_frequency.layer_kind",
+    Rope,
+    does="RoPE has the settings of the other kind of layer",
+    needs="rope_local_base_freq and no scaling in the local layers; rope_theta and its scaling in the global ones",
+    fix="keep a table for each kind of layer, and choose by layer_types",
+)
+def _layer_kind(site: Site[Rope]) -> Iterator[Variant]:
+    def taking(names: tuple[str, ...], other: Rope) -> Edit:
+        return change(**{name: getattr(other, name) for name in names})
+
+    ropes = [node.operation.core for node in site.graph if node.role == site.node.role]
+    differing = {
+        label: names
+        for label, names in {"its base": ("base",), "its scaling": ("divisors", "magnitude")}.items()
+        if len({getattr(rope, names[0]) for rope in ropes}) > 1
+    }
+    if len(differing) == 2:
+        differing["its base and scaling"] = ("base", "divisors", "magnitude")
+    for label, names in differing.items():
+        yield from from_other_kind(site, partial(taking, names), label)
 
 
 @fault(
@@ -119,15 +187,19 @@ def _scaling_ignored(site: Site[Rope]) -> Iterator[Variant]:
     fix="check the scaling factor, and that RoPE runs exactly once",
 )
 def _scaling(site: Site[Rope]) -> Iterator[Family]:
+    def divided(value: float, rope: Rope) -> Rope:
+        long = rope.long_divisors and tuple(each * value for each in rope.long_divisors)
+        return replace(rope, divisors=tuple(each * value for each in rope.divisors), long_divisors=long)
+
     divisors = np.array(site.operation.divisors)
     yield Family(
         "divisor",
-        lambda value: change(divisors=tuple(divisors * value)),
+        lambda value: rebuild(partial(divided, value)),
         (0.5, 0.8, 1.25, 2, 4, 8),
         1.0,
         {"as if RoPE ran twice": 0.5},
     )
-    if divisors.max() > divisors.min():
+    if divisors.max() > divisors.min() and not site.operation.long_divisors:
         # The blend between fast and slow pairs stays, and only the factor changes.
         slowed = (1 - 1 / divisors) / (1 - 1 / divisors.max())
         yield Family(
@@ -141,12 +213,16 @@ def _scaling(site: Site[Rope]) -> Iterator[Family]:
 @fault(
     "rope_frequency.rotated_width",
     Rope,
-    does="RoPE turns only a part of each head",
-    needs="every value of a head turns",
-    fix="set the rotary dimension to the head size",
+    does="RoPE turns the wrong part of each head",
+    needs="every value of a head turns, or the first share that partial_rotary_factor gives",
+    fix="set the rotary dimension to the head size times that share",
 )
 def _rotated_width(site: Site[Rope]) -> Iterator[Variant]:
     rope = site.operation
+    if rope.rotated < rope.head_size:
+        yield Variant(change(rotated=rope.head_size), f"all {rope.head_size} values", {"width": rope.head_size})
+        whole = change(base=rope.base ** (rope.rotated / rope.head_size))
+        yield Variant(whole, "at the frequencies of a whole head", {"frequencies": "whole head"})
     for width in {rope.rotated // 2, rope.rotated // 4, 3 * rope.rotated // 4, 32, 64}:
         if width < rope.rotated and width % 2 == 0:
             rare, detail = width != rope.rotated // 2, f"the first {width} of {rope.head_size} values"
@@ -177,4 +253,4 @@ def _other(site: Site[Rope]) -> Iterator[Variant]:
         if len(changed):
             detail = f"{counted('pair', changed)} at {ratios[changed].min():.3g} to {ratios[changed].max():.3g} times"
             divisors = np.resize(rope.divisors, len(found)) / np.where(ratios == 0, 1e-30, ratios)
-            yield Variant(change(divisors=tuple(divisors)), detail, solved=True)
+            yield Variant(change(divisors=tuple(divisors), long_divisors=None), detail, solved=True)

@@ -5,15 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from layerdiff.faults.definition import Family, Site, Variant, fault
+from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
 from layerdiff.faults.edits import (
     after,
     before,
+    change,
     view,
 )
 from layerdiff.graph.attention import Scores, Softmax
 from layerdiff.graph.node import Graph, Node, Operation
 from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm
+from layerdiff.graph.rope import Rope
 from layerdiff.numerics.formats import Array
 
 _DISTINCT_ROLES = ("embed", "scores", "attn_out", "ffn_out", "logits")
@@ -40,20 +42,53 @@ def _known_factors(graph: Graph) -> dict[str, float]:
     return sizes | {f"1 / {name}": 1 / value for name, value in sizes.items()}
 
 
+def _other_score_scales(scores: Scores, width: int) -> dict[str, float]:
+    """The factors that give the usual scales, for a model that has one of its own."""
+    scales = {
+        "1 / √head size": scores.head_size**-0.5,
+        "1 / √(width / heads)": (width / len(scores.head_map)) ** -0.5,
+        "no scale": 1.0,
+        "no square root": scores.scale**2,
+    }
+    return {f"{name} in place of the model's scale": value / scores.scale for name, value in scales.items()}
+
+
+@fault(
+    "scale.attention_factor",
+    Rope,
+    does="RoPE scales its result by the wrong attention factor",
+    needs="cosines and sines times the attention factor of YaRN or LongRoPE, once",
+    fix="multiply the tables by the factor or, where whole heads turn, the scores by its square",
+)
+def _attention_factor(site: Site[Rope]) -> Iterator[Family]:
+    if (right := site.operation.magnitude) != 1:
+        known = {"it is left out": 1.0, "applied twice": right**2, "its square root": right**0.5}
+        yield Family("factor", lambda value: change(magnitude=value), (1.0, right**2), right, known)
+
+
 @fault(
     "scale.constant",
     Operation,
     does="The result is multiplied by a constant",
-    needs="scores scaled by 1/√head size, and no other constant",
+    needs="scores scaled by 1/√head size or as the config says, Gemma's embedding by √width, and no other constant",
     fix="find the factor that is missing, doubled or taken from the wrong size",
 )
 def _constant(site: Site[Operation]) -> Iterator[Family | Variant]:
     known, rare = _known_factors(site.graph), site.node.role not in _DISTINCT_ROLES
+    operation = site.operation
+    edit: Callable[[Callable[[Array], Array]], Edit] = after
+    usual: tuple[float, ...] = ()
+    if isinstance(operation, Scores | Linear) and operation.cap:
+        edit = partial(before, 0)  # a scale comes before the cap
+    if isinstance(operation, Scores) and not np.isclose(operation.scale, operation.head_size**-0.5):
+        known = _other_score_scales(operation, site.graph["embed"].width)
+    elif isinstance(operation, Embed) and operation.scale != 1:
+        known, usual = {**known, "1 / √width": 1 / operation.scale}, (1 / operation.scale, operation.scale)
     at_end = site.evidence is not None and site.evidence.node.name == site.node.name
     if at_end or not rare or isinstance(site.operation, Norm | Add) or site.node.role == "ffn_gate":
         rare &= not at_end
         grid = (1 / 8, 0.7, 1.4, 8) if site.node.role in ("scores", "embed") else (0.5, 2)
-        yield Family("factor", lambda value: after(_times(value)), grid, 1.0, known, rare=rare)
+        yield Family("factor", lambda value: edit(_times(value)), grid + usual, 1.0, known, rare=rare)
         yield Variant(after(np.negative), "by −1", {"factor": -1}, rare=True)
 
 
@@ -100,7 +135,7 @@ def _input(site: Site[Operation]) -> Iterator[Family]:
 )
 def _by_layer(site: Site[Scores]) -> Iterator[Variant]:
     def edit(power: int, node: Node) -> Node | None:
-        return after(_times(((node.layer or 0) + 1.0) ** power))(node)
+        return before(0, _times(((node.layer or 0) + 1.0) ** power))(node)
 
     yield Variant(partial(edit, -1), "divided by layer + 1", {"power": -1})
     yield Variant(partial(edit, 1), "multiplied by layer + 1", {"power": 1}, rare=True)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import permutations
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,9 @@ from layerdiff.faults.edits import (
     reweigh,
     view,
 )
+from layerdiff.faults.in_experts import each_expert
 from layerdiff.faults.solvers import match_columns
+from layerdiff.graph.experts import Expert, Experts
 from layerdiff.graph.node import Graph, Node
 from layerdiff.graph.operations import Embed, Linear
 from layerdiff.graph.rope import halves_to_adjacent
@@ -41,6 +45,7 @@ def _reread(arrange: Callable[[Array, Weight, int], Array], field: str = "weight
     does="The weight is read with its two axes the other way round",
     needs="[outputs, inputs] in row-major order; GPT-2's Conv1D weights in safetensors are [inputs, outputs]",
     fix="swap the matmul's transpose flag or its leading dimensions for this weight",
+    in_experts=True,
 )
 def _transposed(site: Site[Linear | Embed]) -> Iterator[Variant]:
     def swapped(flat: Array, weight: Weight, outputs: int) -> Array:
@@ -77,7 +82,7 @@ def _width(site: Site[Linear]) -> Iterator[Variant]:
         matrix[:size, :size] = part.T if other_way != weight.transposed else part
         return matrix
 
-    if site.node.role.startswith("ffn_"):
+    if site.node.role in ("ffn_gate", "ffn_up", "ffn_out"):
         size = min(site.operation.weight.shape)
         for other_way in (False, True):
             detail = f"{size}, not {max(site.operation.weight.shape)}" + (", and read transposed" if other_way else "")
@@ -194,20 +199,43 @@ def _permuted_by_head(site: Site[Linear]) -> Iterator[Variant]:
                 )
 
 
+def _interleaved(expert: Expert) -> Expert | None:
+    if not isinstance(expert.gate, Linear) or not isinstance(expert.up, Linear):
+        return None
+    weights = expert.gate.weight, expert.up.weight
+
+    def read(first: int, store: Store) -> Array:
+        return np.concatenate([each.read(store) for each in weights])[first::2]
+
+    gate, up = (Linear(replace(each, reader=partial(read, first))) for first, each in enumerate(weights))
+    return replace(expert, gate=gate, up=up)
+
+
 @fault(
     "weight_layout.fused_split",
-    Linear,
+    (Linear, Experts),
     does="A fused weight is split the wrong way",
     needs="all rows of Q, then of K, then of V; all rows of the gate, then of the up projection",
     fix="split the fused tensor in the order that the checkpoint uses",
 )
-def _fused_split(site: Site[Linear]) -> Iterator[Variant]:
+def _fused_split(site: Site[Any]) -> Iterator[Variant]:
+    if isinstance(site.operation, Experts):
+        yield Variant(each_expert(_interleaved), "each expert's gate and up rows are taken to alternate")
+        return
     roles = _fused_roles(site)
     parts = [part for role in roles if (part := site.graph.sibling(site.node, role))]
     if len(parts) < 2:
         return
     bounds = np.cumsum([0, *(part.width for part in parts)])
     own = slice(*bounds[roles.index(site.node.role) :][:2])
+    if len({part.operation.core.weights()["weight"].name for part in parts}) == 1:
+        for places in list(permutations(range(len(parts))))[1:]:
+            # The engine expects the parts in this order, and so finds each at another offset.
+            order = np.argsort(np.concatenate([np.arange(*bounds[index : index + 2]) for index in places]))
+            taken = ", ".join(roles[index] for index in places)
+            if (order[own] != np.arange(bounds[-1])[own]).any():
+                edit = _rows_from(site.graph, roles, order[own], True)
+                yield Variant(edit, f"taken to be {taken}", {"order": taken}, rare=places[0] > 0 and len(parts) > 2)
     for groups in {2, 4, min(part.heads or part.width for part in parts)}:
         if all(part.width % groups == 0 for part in parts):
             interleaved = np.hstack(
@@ -253,6 +281,7 @@ def _rows(site: Site[Linear]) -> Iterator[Variant]:
     does="The weight is cut into blocks of columns that are joined the wrong way",
     needs=_NEEDS,
     fix="join tensor-parallel shards along the axis that they were cut along; undo any tiled packing",
+    in_experts=True,
 )
 def _tiles(site: Site[Linear]) -> Iterator[Variant]:
     def joined(parts: int, as_stored: bool, matrix: Array) -> Array:

@@ -1,13 +1,15 @@
 """Operations that use another tensor than their weight."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from layerdiff.faults.definition import Site, Variant, fault
 from layerdiff.faults.edits import before, change, view
 from layerdiff.faults.sources import other_tensors
-from layerdiff.graph.node import Operation
+from layerdiff.graph.experts import Experts
+from layerdiff.graph.node import Node, Operation
 from layerdiff.graph.operations import Embed, Linear, Norm
 
 _NEEDS = "the tensor that the file holds for this operation"
@@ -23,6 +25,7 @@ def _main_field(operation: Operation) -> str:
     does="The weight is all zeros",
     needs=_NEEDS,
     fix="check that the loader sets this weight, and make it fail on any tensor that it leaves unset",
+    in_experts=True,
 )
 def _zeros(site: Site[Operation]) -> Iterator[Variant]:
     edit = (
@@ -43,6 +46,28 @@ def _zeros(site: Site[Operation]) -> Iterator[Variant]:
 def _other_tensor(site: Site[Operation]) -> Iterator[Variant]:
     if site.node.role != "logits":
         yield from other_tensors(site, _main_field(site.operation))
+
+
+@fault(
+    "weight_source.other_experts",
+    Experts,
+    does="The layer uses the experts of another layer",
+    needs=_NEEDS,
+    fix="check the layer index by which the experts are loaded or cached",
+)
+def _other_experts(site: Site[Experts]) -> Iterator[Variant]:
+    def taken_from(layer: Callable[[int], int], node: Node) -> Node | None:
+        source = site.graph.nodes.get(f"layers.{layer(node.layer or 0)}.{node.role}")
+        other = source.operation.core if source and source.name != node.name else None
+        return change(experts=other.experts)(node) if isinstance(other, Experts) else None
+
+    layers: dict[str, Callable[[int], int]] = {
+        "the previous layer's": lambda layer: layer - 1,
+        "the next layer's": lambda layer: layer + 1,
+        "layer 0's": lambda layer: 0,
+    }
+    for name, layer in layers.items():
+        yield Variant(partial(taken_from, layer), name, {"source": name})
 
 
 @fault(

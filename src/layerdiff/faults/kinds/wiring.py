@@ -7,7 +7,9 @@ import numpy as np
 
 from layerdiff.faults.definition import Site, Variant, fault
 from layerdiff.faults.edits import around, chain, earlier_values, place_text, relative, rewire
+from layerdiff.faults.in_experts import each_expert
 from layerdiff.graph.attention import Cache, Scores
+from layerdiff.graph.experts import Experts
 from layerdiff.graph.node import Context, Operation
 from layerdiff.graph.operations import Activation
 from layerdiff.numerics.formats import Array
@@ -40,16 +42,19 @@ def _input(site: Site[Operation]) -> Iterator[Variant]:
 
 @fault(
     "wiring.gate_and_up",
-    Activation,
+    (Activation, Experts),
     does="The activation is applied to the wrong branch",
     needs="activation(gate) × up",
     fix="apply the activation to the gate projection alone",
 )
-def _gate_and_up(site: Site[Activation]) -> Iterator[Variant]:
+def _gate_and_up(site: Site[Activation | Experts]) -> Iterator[Variant]:
     def on_product(inner: Operation, context: Context, gate: Array, up: Array, *rest: Array) -> Array:
         return inner.apply(context, gate * up, np.ones_like(up), *rest)
 
-    if len(site.node.inputs) == 2:
+    if isinstance(site.operation, Experts):
+        swapped = each_expert(lambda expert: replace(expert, gate=expert.up, up=expert.gate))
+        yield Variant(swapped, "to the up projection of each expert, as when their weights change places")
+    elif len(site.node.inputs) == 2:
         yield Variant(lambda node: replace(node, inputs=node.inputs[::-1]), "to the up projection")
         yield Variant(around(on_product), "to the product", {"on": "product"}, rare=True)
 
