@@ -3,8 +3,7 @@
 A row's result does not depend on the rows beside it, so a prompt gives the same bits however it is divided.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from layerdiff.engine.cpu.dots import SIGNED_CODES, add_dots
@@ -20,10 +19,8 @@ _STEP, _SUM, _HALF_SUMS = GROUP, GROUP + 4, GROUP + 8
 # The numbers of rows that are worked on at once, as many as the registers allow.
 FLOAT_TILES = (8, 4, 3, 2, 1) if WIDE else (4, 3, 2, 1)
 _BLOCK_TILES = (4, 1)
-_AHEAD = 2048  # bytes; the hardware's own prefetching reaches about half of the memory's bandwidth
-
-Tile = Callable[[Code, Pointer, Value, list[Pointer]], list[Value]]
-"""Writes the sums `[PANEL]` of a panel with a number of columns, for each row of inputs."""
+# A hint every few lines keeps the hardware's own prefetcher going across pages. A hint for each line gets in its way.
+_AHEAD, _HINT_EVERY = 4096, 4 * LINE
 
 
 @emitted
@@ -58,11 +55,11 @@ def _load_floats(place: Pointer, type_name: str) -> Value:
 
 
 def _prefetch(place: Pointer, size: int) -> None:
-    for offset in range(0, size, LINE):
+    for offset in range(0, size, _HINT_EVERY):
         (place + (_AHEAD + offset)).prefetch()
 
 
-def _float_tile(type_name: str, code: Code, panel: Pointer, columns: Value, rows: list[Pointer]) -> list[Value]:
+def _float_tile(code: Code, type_name: str, panel: Pointer, columns: Value, rows: list[Pointer]) -> list[Value]:
     totals = [Variable(code.constant(F32, 0, PANEL)) for _ in rows]
     size = PANEL * FLOAT_BYTES[type_name]
     with code.loop(columns) as column:
@@ -85,11 +82,11 @@ def _load_codes(layout: BlockLayout, planes: Pointer, quad: int) -> Value:
     return parts[0] | parts[-1]
 
 
-def _block_tile(layout: BlockLayout, code: Code, panel: Pointer, columns: Value, rows: list[Pointer]) -> list[Value]:
+def _block_tile(code: Code, type_name: str, panel: Pointer, columns: Value, rows: list[Pointer]) -> list[Value]:
+    layout = BLOCK_LAYOUTS[type_name]
     totals = [Variable(code.constant(F32, 0, PANEL)) for _ in rows]
     with code.loop(columns / (layout.groups * GROUP)) as block:
         header = panel + block * layout.block_bytes
-        _prefetch(header, layout.header_bytes)
         factors = [_load_floats(header + index * 2 * PANEL, "float16") for index in range(1 + layout.minimum)]
         with code.loop(layout.groups) as group:
             place = header + layout.header_bytes + group * layout.group_bytes
@@ -125,14 +122,17 @@ def _add_group(
                 total.value = (factors[1] * small(layout.scales) * -1).times_plus(input_sum, total.value)
 
 
-def _write_product(tile: Tile, sizes: tuple[int, ...], code: Code, *arguments: Value) -> None:
+@emitted
+def _multiply(code: Code, type_name: str, *arguments: Value) -> None:
+    tile, sizes = (_float_tile, FLOAT_TILES) if type_name in FLOAT_BYTES else (_block_tile, _BLOCK_TILES)
     panel, columns, inputs, input_stride, outputs, output_stride, rows = arguments
     done = rows.like(0)
     for size in sizes:
         count = (rows - done) / size
         with code.loop(count) as index:
             members = [done + index * size + member for member in range(size)]
-            sums = tile(code, panel.pointer(), columns, [inputs.pointer() + row * input_stride for row in members])
+            sources = [inputs.pointer() + row * input_stride for row in members]
+            sums = tile(code, type_name, panel.pointer(), columns, sources)
             for row, values in zip(members, sums, strict=True):
                 (outputs.pointer() + row * output_stride).store(values)
         done += count * size
@@ -141,16 +141,11 @@ def _write_product(tile: Tile, sizes: tuple[int, ...], code: Code, *arguments: V
 @cache
 def product_kernel(type_name: str) -> Any:
     """For a quantised type, its inputs are what `quantise` wrote. Strides are in bytes."""
-    if type_name in FLOAT_BYTES:
-        write = partial(_write_product, partial(_float_tile, type_name), FLOAT_TILES)
-    else:
-        write = partial(_write_product, partial(_block_tile, BLOCK_LAYOUTS[type_name]), _BLOCK_TILES)
-    multiply = emitted(write)
 
     def product(
         panel: int, columns: int, inputs: int, input_stride: int, outputs: int, output_stride: int, rows: int
     ) -> None:
-        multiply(panel, columns, inputs, input_stride, outputs, output_stride, rows)
+        _multiply(type_name, panel, columns, inputs, input_stride, outputs, output_stride, rows)
 
     product.__name__ = f"product_{type_name}"
     return kernel(product)

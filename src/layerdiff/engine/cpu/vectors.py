@@ -128,8 +128,8 @@ class Pointer:
         self.builder.store(value.raw, self.to(value.raw.type), align=1)
 
     def prefetch(self) -> None:
-        for_reading, into_all_caches, of_data = (Value(self.builder, I32(flag)) for flag in (0, 3, 1))
-        Value(self.builder, self.raw).call("llvm.prefetch.p0", _VOID, for_reading, into_all_caches, of_data)
+        for_reading, into_second_level, of_data = (Value(self.builder, I32(flag)) for flag in (0, 2, 1))
+        Value(self.builder, self.raw).call("llvm.prefetch.p0", _VOID, for_reading, into_second_level, of_data)
 
 
 class Variable:
@@ -175,19 +175,25 @@ class Code:
 
 
 def emitted(write: Callable[..., Value | None], result: Any = types.none) -> Any:
-    """Make `write(code, *values)` callable from Numba. It gets integers as 64 bits, and floats as 32."""
+    """Make `write(code, *values)` callable from Numba.
+
+    It gets integers as 64 bits, floats as 32, and a constant string as itself.
+    """
 
     def resolve(typing_context: Any, *arguments: Any) -> Any:
-        kinds = [types.float32 if isinstance(each, types.Float) else types.int64 for each in arguments]
-
         def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-            given = zip(cgutils.unpack_tuple(builder, packed[0]), arguments, kinds, strict=True)
-            value = write(Code(builder), *(Value(builder, context.cast(builder, *each)) for each in given))
+            def unpack(raw: Any, kind: Any) -> Value | str:
+                if isinstance(kind, types.StringLiteral):
+                    return str(kind.literal_value)
+                wanted = types.float32 if isinstance(kind, types.Float) else types.int64
+                return Value(builder, context.cast(builder, raw, kind, wanted))
+
+            value = write(Code(builder), *map(unpack, cgutils.unpack_tuple(builder, packed[0]), arguments))
             return context.get_dummy_value() if value is None else value.raw
 
         return result(types.StarArgTuple.from_types(arguments)), generate
 
-    return intrinsic(resolve)
+    return intrinsic(prefer_literal=True)(resolve)
 
 
 def emitted_with(result: Any) -> Callable[[Callable[..., Value]], Any]:
