@@ -170,7 +170,7 @@ def test_a_hostile_gguf_file(name, cli, model, tmp_path):
     assert_refused(cli, ("audit", sparse(tmp_path / "a.gguf", start, 1 << 32), "--original", model), "a.gguf", cause)
 
 
-@pytest.mark.parametrize("key", ["num_hidden_layers", "hidden_size", "head_dim", "num_attention_heads", "vocab_size"])
+@pytest.mark.parametrize("key", ["num_hidden_layers", "num_labels", "hidden_size", "head_dim", "vocab_size"])
 def test_a_config_of_absurd_sizes(key, cli, model, tmp_path):
     folder = Path(shutil.copytree(model, tmp_path / "model"))
     written(folder / "config.json", json.dumps(json.loads((model / "config.json").read_text()) | {key: 1 << 40}))
@@ -200,6 +200,12 @@ def test_the_folder_of_keep_stands_for_its_trace_and_not_its_log(name, tmp_path)
     written(tmp_path / "engine.log", "logits: 0.1 0.2 0.3\n")
     layerdiff.convert({"embed": np.ones(4)}, tmp_path / name)
     assert layerdiff.read_trace(tmp_path).records[0].name == "embed"
+
+
+def test_odd_paths(cli, model):
+    assert_refused(cli, ("check", model, "--model", model), "is a model")
+    assert_refused(cli, ("audit", "", "--original", model), "path is empty")
+    assert_refused(cli, ("audit", "~draft.gguf", "--original", model), "~draft.gguf does not exist")
 
 
 def test_an_absurd_length(cli, model):

@@ -77,6 +77,10 @@ def test_output_that_cannot_be_written_costs_no_report(output, status, checking,
     assert json.loads((tmp_path / "report.json").read_text())["verdict"] == "agrees"
 
 
+def test_closed_streams_change_no_status(checking):
+    assert subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "sh", *checking]).returncode == 0
+
+
 def record(path, value):
     recorder = layerdiff.Recorder(path)
     recorder.begin_call([value])

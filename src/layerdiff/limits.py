@@ -13,7 +13,7 @@ class Limit:
     unit: str
     advice: str = _DAMAGED
 
-    def check(self, count: int, origin: object) -> None:
+    def check(self, count: float, origin: object) -> None:
         if count > self.most:
             raise InputError(f"{origin} has {count:,} {self.unit}, and the limit is {self.most:,}. {self.advice}")
 
@@ -27,6 +27,8 @@ JSON_TRACE_BYTES = Limit(1 << 30, "bytes of JSON", "Record fewer tensors, or a s
 HEADER_BYTES = Limit(100_000_000, "bytes of metadata")
 HEADER_VALUES = Limit(10_000_000, "values of metadata")
 GGUF_ENTRIES = Limit(100_000, "keys or tensors")
+LAYERS = Limit(1024, "layers", "Correct the config.")
+CLASSES = Limit(100_000, "experts or labels", "Correct the config.")
 NESTING = Limit(32, "levels of nesting")
 
 USUAL_EXPANSION = 100

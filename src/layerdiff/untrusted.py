@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,6 +36,13 @@ def parsing(origin: object, kind: str, advice: str = "Write or copy it again.") 
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error) or type(error).__name__
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else cause
         raise InputError(f"{origin} is cut short or damaged, or is not {kind} ({cause:.200}). {advice}") from error
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` would fail on a name such as `~draft.npz`."""
+    if not os.fspath(path):  # which pathlib takes for the working folder
+        raise InputError("A path is empty. Check that the variable that should hold it is set.")
+    return Path(os.path.expanduser(path))
 
 
 def read_whole(path: Path, limit: limits.Limit = limits.HEADER_BYTES) -> bytes:

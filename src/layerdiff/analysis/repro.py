@@ -25,6 +25,7 @@ from layerdiff.report.markdown import bulleted, escaped, labelled
 from layerdiff.report.text import counted, figure, shortened
 from layerdiff.trace.trace import Record, Trace
 from layerdiff.trace.writing import write_safetensors
+from layerdiff.untrusted import user_path
 
 _MOST_WEIGHT_VALUES = 1 << 28  # a gigabyte; a deeper region is most of the model file
 _LISTED_OPERATIONS = 24
@@ -49,7 +50,7 @@ output with the fault replayed, and `blocks.NAME` a quantised weight's bytes as 
 
 
 def check_repro_folder(folder: str | os.PathLike[str]) -> Path:
-    path = Path(folder).expanduser()
+    path = user_path(folder)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} is not an empty folder, so it was left alone. Give --repro a new or empty one.")
     if not may_create(path / "README.md"):

@@ -13,6 +13,7 @@ from layerdiff.inputs.given import Tokens, read_input
 from layerdiff.models.model import ModelSource, load_model
 from layerdiff.progress import Progress, silent
 from layerdiff.trace.recorder import check_replaceable, mark_stopped
+from layerdiff.untrusted import user_path
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def capture(
     runner = find_engine(engine, options)
     loaded = load_model(model, trust_remote_code=trust_remote_code)
     run = read_input(loaded, tokens, prompt, length).run_or_default(loaded)
-    path = Path(output).expanduser()
+    path = user_path(output)
     check_replaceable(path)
     with drafted(path) as draft:
         crash = runner.capture(loaded, run, draft, options, progress)

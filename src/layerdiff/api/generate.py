@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from layerdiff.api.user_faults import load_fault_files
@@ -14,6 +13,7 @@ from layerdiff.engine.loading import prepare
 from layerdiff.errors import InputError
 from layerdiff.models.model import ModelSource, load_model
 from layerdiff.trace.recorder import Recorder
+from layerdiff.untrusted import user_path
 
 
 def load_engine(
@@ -53,7 +53,7 @@ def generate(
     with ExitStack() as stack:
         backend = engine.backend
         if trace is not None:
-            recorder = stack.enter_context(Recorder(Path(trace).expanduser()))
+            recorder = stack.enter_context(Recorder(user_path(trace)))
             backend = Recording(engine.model, backend, recorder, engine.planted)
         generation = Generation(engine, backend, ids, decoding)
         for token in generation:

@@ -5,15 +5,15 @@ import sys
 from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
-from pathlib import Path
 
 from layerdiff.errors import InputError
+from layerdiff.untrusted import user_path
 
 
 def load_fault_files(paths: Iterable[str | os.PathLike[str]]) -> None:
     """Like an import, each file runs once in a process."""
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(given).expanduser().resolve()
+        path = user_path(given).resolve()
         name = f"layerdiff-faults:{path}"
         if name in sys.modules:
             continue

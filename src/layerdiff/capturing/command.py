@@ -17,6 +17,7 @@ from layerdiff.graph.run import Run
 from layerdiff.inputs.given import format_tokens
 from layerdiff.progress import Progress
 from layerdiff.trace.folder import is_trace_folder
+from layerdiff.untrusted import user_path
 
 Command = str | Sequence[str | os.PathLike[str]]
 
@@ -42,7 +43,7 @@ def work_folder(keep: str | os.PathLike[str] | None) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="layerdiff-", ignore_cleanup_errors=True) as name:
             yield Path(name)
         return
-    folder = Path(keep).expanduser().absolute()
+    folder = user_path(keep).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     entries = list(folder.iterdir())
     known = all(each.name in (_LOG, TRACE, *(TRACE + suffix for suffix in _SUFFIXES)) for each in entries)

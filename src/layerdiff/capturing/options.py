@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from layerdiff.errors import InputError
+from layerdiff.untrusted import user_path
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class EngineOptions:
             raise InputError(f"Unknown argument {unknown[0]!r}. An engine's settings are: {', '.join(names)}.")
         values = dict(keywords)
         if values.get("llama_cpp") is not None:
-            values["llama_cpp"] = Path(values["llama_cpp"]).expanduser()
+            values["llama_cpp"] = user_path(values["llama_cpp"])
         return cls(**values)
 
     def given(self) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from layerdiff.cli import commands
-from layerdiff.cli.failure import exiting_on_signals, guarded
+from layerdiff.cli.failure import exiting_on_signals, guarded, replace_closed_streams
 
 
 def _print_version(wanted: bool) -> None:
@@ -44,5 +44,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Imports make many objects and little garbage. Searching them, now and at exit, is a tenth of a small check.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+    replace_closed_streams()
     with exiting_on_signals():
         build_app()(arguments, prog_name="layerdiff")

@@ -66,6 +66,13 @@ def exiting_on_signals() -> Iterator[None]:
             signal.signal(each, signal.SIG_DFL)
 
 
+def replace_closed_streams() -> None:
+    """Python makes a stream None if the shell closed it, as `>&-` does."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115 (it stays open to the end)
+
+
 @contextmanager
 def reader_may_leave() -> Iterator[None]:
     """`| head` must change neither the files nor the status."""

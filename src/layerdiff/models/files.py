@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from layerdiff import limits
 from layerdiff.errors import InputError
 from layerdiff.models.config import Config
-from layerdiff.untrusted import parse_json, parsing, read_whole
+from layerdiff.untrusted import parse_json, parsing, read_whole, user_path
 from layerdiff.weights.safetensors_file import read_safetensors
 from layerdiff.weights.stacks import with_slices
 from layerdiff.weights.store import Store
 from layerdiff.weights.tensor import StoredTensor
 
+_COUNT = re.compile(r"(?:n|num)_(?:\w+_)?(?:(?P<layers>layers?|blocks)|experts|labels)")
 _INDEX = "model.safetensors.index.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -28,6 +30,9 @@ class ModelFiles:
     metadata: dict[str, Any] = field(default_factory=dict)
     """All the metadata of a GGUF file."""
 
+    def __post_init__(self) -> None:
+        _check_counts(self.config.values, self.config.origin)
+
     @property
     def is_gguf(self) -> bool:
         return self.path.is_file()
@@ -35,7 +40,7 @@ class ModelFiles:
 
 def open_files(model: str | os.PathLike[str]) -> ModelFiles:
     """Open a Hugging Face id, a model folder or a GGUF file."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     if path.is_dir():
         return _open_folder(path)
     if path.is_file() and path.suffix in (".safetensors", ".json"):
@@ -86,6 +91,15 @@ def _open_folder(folder: Path) -> ModelFiles:
             )
         tensors |= part
     return ModelFiles(folder, config, Store(with_slices(tensors)))
+
+
+def _check_counts(settings: dict[str, Any], origin: str) -> None:
+    """transformers makes an object for each of these before it looks at any weight."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            _check_counts(value, origin)
+        elif isinstance(value, int | float) and (count := _COUNT.fullmatch(key)):
+            (limits.LAYERS if count["layers"] else limits.CLASSES).check(value, origin)
 
 
 def _open_beside(file: Path) -> ModelFiles:

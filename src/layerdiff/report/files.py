@@ -12,7 +12,7 @@ from layerdiff.report.html import to_html
 from layerdiff.report.json_format import from_json, to_json
 from layerdiff.report.markdown import to_markdown
 from layerdiff.report.provenance import stamp
-from layerdiff.untrusted import read_whole
+from layerdiff.untrusted import read_whole, user_path
 
 ReportPaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
@@ -21,7 +21,7 @@ _RENDERERS: dict[str, Callable[[Report], str]] = {".json": to_json, ".md": to_ma
 
 def check_report_paths(paths: ReportPaths, suffixes: Collection[str] = tuple(_RENDERERS)) -> list[Path]:
     """Refuse, before any long work, what could not be written after it."""
-    listed = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())]
+    listed = [user_path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())]
     for path in listed:
         if path.suffix.lower() not in suffixes:
             raise InputError(f"Cannot tell the report format of {path}. End its name with {' or '.join(suffixes)}.")
@@ -54,7 +54,7 @@ def write_whole(path: Path, text: str) -> None:
 
 def read_report(path: str | os.PathLike[str]) -> Report:
     """Read a JSON report back."""
-    file = Path(path).expanduser()
+    file = user_path(path)
     if not file.is_file():
         problem = "is not a file" if file.exists() else "does not exist"
         raise InputError(f"The report {path} {problem}. Pass a .json file from --report.")

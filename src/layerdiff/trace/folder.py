@@ -42,7 +42,8 @@ def read_folder(folder: Path) -> Trace:
     data = companion(folder / INDEX, DATA)
     data_size = data.stat().st_size if data.is_file() else 0
     lines = split_lines(read_whole(folder / INDEX, limits.JSON_TRACE_BYTES), folder / INDEX)
-    records, calls, metadata, gaps, damage, stored = [], {}, {}, [], "", 0
+    records: list[Record] = []
+    calls, metadata, gaps, damage, stored = {}, {}, [], "", 0
     # Only the last line can lack its line break, and then the writer may have been stopped in the middle of it.
     if lines[-1].strip() and not _is_json(lines[-1]):
         lines[-1], damage = b"", f"the last line of {INDEX} is incomplete"

@@ -17,7 +17,7 @@ from layerdiff.trace.foreign.tensor_files import READERS, read_tensor_files
 from layerdiff.trace.ranks import as_one_trace, rank_in, ranks_from_names
 from layerdiff.trace.trace import Trace
 from layerdiff.trace.validation import validate
-from layerdiff.untrusted import parsing
+from layerdiff.untrusted import parsing, user_path
 
 TraceSource = str | os.PathLike[str] | Mapping[str, Any] | Trace
 
@@ -34,7 +34,7 @@ def read_trace(source: TraceSource) -> Trace:
     if isinstance(source, Trace):
         return source
     with parsing("The mapping of arrays" if isinstance(source, Mapping) else Path(source), "a trace"):
-        trace = read_mapping(source) if isinstance(source, Mapping) else _read_path(Path(source).expanduser())
+        trace = read_mapping(source) if isinstance(source, Mapping) else _read_path(user_path(source))
         if "engine" not in trace.metadata:
             trace = llama_orch.split_token_suffixes(ranks_from_names(trace))
         validate(trace)
@@ -85,6 +85,10 @@ def _read_directory(folder: Path) -> Trace:
     streams = [path for path in logs if re.search("std(out|err)", path.name)]
     if (folder / INDEX).exists():
         raise InputError(f"{folder / INDEX} does not begin as a trace's index does. Record the trace again.")
+    if (folder / "config.json").is_file() and any(
+        path.name.startswith(("model.safetensors", "model-0")) for path in tensors
+    ):
+        raise InputError(f"{folder} is a model, not a trace. Pass it as --model, or to `layerdiff audit`.")
     if tensors and not leads:
         return read_tensor_files(tensors, str(folder))
     if streams and not leads:

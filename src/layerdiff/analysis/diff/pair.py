@@ -134,8 +134,9 @@ class Pair:
         shape = f"L2 {figure(tensor.l2 or 0, 3)}, L∞ {figure(tensor.linf or 0, 3)}"
         if place := tensor.first_mismatch:
             shape += f"; first mismatch at {place.index}, {place.first:.6g} against {place.second:.6g}"
+        error = math.nan if tensor.not_finite else tensor.error  # which is that of the finite values
         return Finding(
-            title, nodes=[tensor.name], evidence_node=tensor.name, error=tensor.error, noise=tensor.limit, shape=shape
+            title, nodes=[tensor.name], evidence_node=tensor.name, error=error, noise=tensor.limit, shape=shape
         )
 
     def _is_cut(self, name: str) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from layerdiff.errors import InputError
+from layerdiff.untrusted import user_path
 
 INSTALL_ADVICE = (
     "Install it (`conda install -c conda-forge llama.cpp`, or `brew install llama.cpp`), "
@@ -29,7 +30,7 @@ class Build:
 def find_build(location: Path | None) -> Build:
     """The build in an install prefix, a source tree or its build folder. Without a location, an installed one."""
     if location is not None:
-        return _open(Path(location).expanduser().resolve())
+        return _open(user_path(location).resolve())
     problems = []
     for root in _installed_roots():
         try:

@@ -12,6 +12,7 @@ from layerdiff.errors import InputError
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
 from layerdiff.progress import Progress
+from layerdiff.untrusted import user_path
 
 OPTIONS = {"dtype", "attention", "device", "cache", "threads"}
 
@@ -38,5 +39,5 @@ def capture_model(model: Any, path: str | os.PathLike[str] | None = None) -> Ite
         return
     from layerdiff.capturing.transformers.running import recording
 
-    with recording(model, Path(target).expanduser()):
+    with recording(model, user_path(target)):
         yield

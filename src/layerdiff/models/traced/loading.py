@@ -13,6 +13,7 @@ from torch import Tensor
 
 from layerdiff.errors import InputError
 from layerdiff.models.traced import Checkpoint
+from layerdiff.untrusted import user_path
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -45,7 +46,7 @@ def load_pretrained(checkpoint: Checkpoint, advice: str, device: str = "cpu", **
     source: Path | str = checkpoint.path
     if checkpoint.path.is_file():
         source, settings["gguf_file"] = checkpoint.path.parent, checkpoint.path.name
-    elif checkpoint.trust_remote_code and not Path(checkpoint.name).expanduser().exists():
+    elif checkpoint.trust_remote_code and not user_path(checkpoint.name).exists():
         # A model's code is not among the files that layerdiff fetches. The cache names a folder after its commit.
         source, settings["revision"] = checkpoint.name, checkpoint.path.name
     auto: Any = transformers.AutoModelForCausalLM
@@ -56,6 +57,11 @@ def load_pretrained(checkpoint: Checkpoint, advice: str, device: str = "cpu", **
             )
             network.to(device).eval()
     except Exception as error:  # a missing device alone is reported by three different classes
+        if "ignore_mismatched_sizes" in str(error):  # its message points to a table that was not printed
+            raise InputError(
+                f"{checkpoint.name}: the weights have other shapes than the config implies. "
+                "Use the config that belongs to these weights."
+            ) from error
         raise InputError(f"transformers could not load {checkpoint.name} ({cause_of(error)}). {advice}") from error
     if missing := sorted(report["missing_keys"]):  # transformers fills them with random values
         raise InputError(f"{checkpoint.name}: the weight {missing[0]} is missing. Convert or download the model again.")
