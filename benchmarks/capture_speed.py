@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 import layerdiff
 from layerdiff.capturing.options import EngineOptions
 from layerdiff.capturing.transformers.running import load

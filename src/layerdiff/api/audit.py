@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from layerdiff.analysis.audit.conversion import audit_conversion
 from layerdiff.analysis.audit.loading import load_converted
+from layerdiff.analysis.audit.traced_conversion import audit_copies
 from layerdiff.analysis.provenance import fingerprint
 from layerdiff.analysis.workers import check_cluster
 from layerdiff.finding import Report
@@ -24,6 +25,7 @@ def audit(
     tokens: Tokens = None,
     prompt: str | None = None,
     cluster: str | None = None,
+    trust_remote_code: bool = False,
     report: ReportPaths = None,
     progress: Progress = silent,
 ) -> Result:
@@ -34,10 +36,13 @@ def audit(
     paths = check_report_paths(report)
     check_cluster(cluster)
     progress("Opening the models", 0)
-    model, runnable = load_converted(converted)
-    source = load_model(original)
-    run = read_input(source, tokens, prompt, None).run_or_default(source)
-    found = audit_conversion(model, source, run, runnable, cluster, progress)
+    model, runnable = load_converted(converted, original, trust_remote_code)
+    if model.traced and model.files.is_gguf:
+        found = audit_copies(model)
+    else:
+        source = load_model(original, trust_remote_code=trust_remote_code)
+        run = read_input(source, tokens, prompt, None).run_or_default(source)
+        found = audit_conversion(model, source, run, runnable, cluster, progress)
     result = Result.of(replace(found, compared=["conversion"], provenance=stamp(fingerprint(model))))
     result.save(paths)
     return result
@@ -50,7 +55,13 @@ def with_conversion(
     if original is None:
         gap = "The conversion: the engine was compared with its own file. Pass --original to compare that file too."
         return replace(report, gaps=[gap, *report.gaps])
-    found = audit_conversion(model, load_model(original), run, True, cluster, progress)
+    if model.traced and model.files.is_gguf:
+        found = audit_copies(model)
+    else:
+        source = load_model(
+            original, trust_remote_code=bool(model.traced and model.traced.checkpoint.trust_remote_code)
+        )
+        found = audit_conversion(model, source, run, True, cluster, progress)
     return replace(
         report,
         verdict="diverges" if found.findings else report.verdict,

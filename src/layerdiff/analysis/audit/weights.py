@@ -91,8 +91,8 @@ class WeightAudit:
         cause = explain_tensor(
             actual, expected, pair.types, is_bias=pair.is_bias, rotary_head_size=pair.head_size, others=others
         )
-        table = self.converted.graph["embed"].operation.weights()["table"]
-        if cause and "source" in cause.params and pair.nodes == ["logits"] and pair.name == table.name:
+        table = self.converted.graph["embed"].operation.weights().get("table")
+        if cause and table and "source" in cause.params and pair.nodes == ["logits"] and pair.name == table.name:
             does = "also serves as the output head, though the original has a head of its own"
             return replace(
                 cause, id="weight_source.tied_head", engine_does=does, fix="write the original's output head"

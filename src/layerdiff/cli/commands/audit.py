@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from layerdiff.cli.options import ClusterOption, PromptOption, TokensOption
+from layerdiff.cli.options import ClusterOption, PromptOption, TokensOption, TrustOption
 from layerdiff.cli.output import ReportOption, finish, progress_bar
 
 
@@ -14,6 +14,7 @@ def command(
     tokens: TokensOption = None,
     prompt: PromptOption = None,
     cluster: ClusterOption = None,
+    trust_remote_code: TrustOption = False,
     report: ReportOption = None,
 ) -> None:
     """Compare a converted model with its source: config, weights, tokenizer and chat template.
@@ -23,5 +24,13 @@ def command(
     from layerdiff.api.audit import audit
 
     with progress_bar() as progress:
-        result = audit(converted, original, tokens=tokens, prompt=prompt, cluster=cluster, progress=progress)
+        result = audit(
+            converted,
+            original,
+            tokens=tokens,
+            prompt=prompt,
+            cluster=cluster,
+            trust_remote_code=trust_remote_code,
+            progress=progress,
+        )
     finish(result, report)

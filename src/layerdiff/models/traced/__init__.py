@@ -13,6 +13,7 @@ import numpy as np
 from layerdiff.graph.node import Graph
 from layerdiff.numerics.formats import Array
 from layerdiff.weights.store import Store
+from layerdiff.weights.tensor import StoredTensor
 
 Part = tuple[str, Array | None]
 """A node, and its columns in a module's fused value unless it is all of that."""
@@ -79,3 +80,5 @@ class Traced:
     gaps: list[str]
     file_rows: Mapping[str, tuple[str, Array]]
     """For the nodes that one tensor of a GGUF file makes, its name and its row for each of the node's columns."""
+    originals: Mapping[str, StoredTensor]
+    """For each matrix that a GGUF file holds in the original's layout, the original."""

@@ -84,6 +84,7 @@ def trace(checkpoint: Checkpoint, loaded: Any, placement: Placement, notes: list
         notes,
         _gaps(placement),
         dict(_file_rows(steps, cutter.steps, placement)),
+        placement.originals,
     )
 
 

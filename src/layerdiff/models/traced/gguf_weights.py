@@ -50,6 +50,8 @@ class Placement:
     store: Store
     weights: dict[str, Weight]
     found: dict[str, FileRows] = field(default_factory=dict)
+    originals: dict[str, StoredTensor] = field(default_factory=dict)
+    """By the names of the file's matrices that are plain copies."""
     doubts: dict[str, float] = field(default_factory=dict)
     """For a matrix that was not found, the relative error of the lossiest tensor that it could be."""
 
@@ -141,7 +143,8 @@ def _find_matrix(
                 placement.weights[path] = Weight(tensor.name, weight.shape, reader=reader)
             else:
                 continue
-            return _whole(tensor, min(len(tensor.shape) > 1 and tensor.shape[0], weight.shape[0]))
+            placement.originals[tensor.name] = original.tensors[weight.name]
+            return _whole(tensor, min(tensor.shape[0], weight.shape[0]))
     values = original.read(weight.name)
     free = [each for each in candidates if each.name not in used and len(each.shape) > 1]
     for turned in (False, True):
