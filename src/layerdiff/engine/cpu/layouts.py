@@ -34,7 +34,7 @@ class BlockLayout:
     """The fields of a block in the file."""
     rearrange: Callable[[Field], Parts]
     planes: tuple[int, ...]
-    """The bits of a code that each plane holds, the lowest first."""
+    """The bits of a code that each plane holds, the highest first: the first quad needs all of those."""
     offset: int = 0
     groups: int = 1
     scales: int = 0
@@ -73,7 +73,7 @@ def _fifth_bits() -> Array:
 def _q5_0(field: Field) -> Parts:
     high = field("qh")
     fifth = _fifth_bits().take(high[:, 0]) | _fifth_bits().take(high[:, 1]) << 4
-    return [field("d")], [field("qs")[:, None], fifth[:, None]]
+    return [field("d")], [fifth[:, None], field("qs")[:, None]]
 
 
 def _plane(quads: Array, bits: int) -> Array:
@@ -98,12 +98,12 @@ def _q4_k(field: Field) -> Parts:
 
 
 def _q5_k(field: Field) -> Parts:
-    factors, contents = _q4_k(field)
-    return factors, [*contents, _plane(_unpacked(field("qh"), 1, 1), 1)]
+    factors, (*scales, low) = _q4_k(field)
+    return factors, [*scales, _plane(_unpacked(field("qh"), 1, 1), 1), low]
 
 
 def _q6_k(field: Field) -> Parts:
-    planes = [_plane(_unpacked(field("ql"), 2, 4), 4), _plane(_unpacked(field("qh"), 2, 2), 2)]
+    planes = [_plane(_unpacked(field("qh"), 2, 2), 2), _plane(_unpacked(field("ql"), 2, 4), 4)]
     return [field("d")], [field("scales").reshape(-1, 8, 2, PANEL), *planes]
 
 
@@ -112,13 +112,13 @@ _K_HEADER = [("d", "<u2", (2,)), ("scales", "u1", (12,))]
 BLOCK_LAYOUTS = {
     "Q8_0": BlockLayout([_FACTOR, ("qs", "<u4", (8,))], _q8_0, (8,), 128),
     "Q4_0": BlockLayout([_FACTOR, ("qs", "<u4", (4,))], _q4_0, (4,), 8),
-    "Q5_0": BlockLayout([_FACTOR, ("qh", "<u2", (2,)), ("qs", "<u4", (4,))], _q5_0, (4, 1), 16),
+    "Q5_0": BlockLayout([_FACTOR, ("qh", "<u2", (2,)), ("qs", "<u4", (4,))], _q5_0, (1, 4), 16),
     "Q4_K": BlockLayout([*_K_HEADER, ("qs", "<u4", (32,))], _q4_k, (4,), groups=8, scales=1, minimum=True),
     "Q5_K": BlockLayout(
-        [*_K_HEADER, ("qh", "<u4", (8,)), ("qs", "<u4", (32,))], _q5_k, (4, 1), groups=8, scales=1, minimum=True
+        [*_K_HEADER, ("qh", "<u4", (8,)), ("qs", "<u4", (32,))], _q5_k, (1, 4), groups=8, scales=1, minimum=True
     ),
     "Q6_K": BlockLayout(
-        [("ql", "<u4", (32,)), ("qh", "<u4", (16,)), ("scales", "u1", (16,)), _FACTOR], _q6_k, (4, 2), 32, 8, 2
+        [("ql", "<u4", (32,)), ("qh", "<u4", (16,)), ("scales", "u1", (16,)), _FACTOR], _q6_k, (2, 4), 32, 8, 2
     ),
 }
 FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}

@@ -63,9 +63,8 @@ def _float_tile(code: Code, type_name: str, panel: Pointer, columns: Value, rows
     totals = [Variable(code.constant(F32, 0, PANEL)) for _ in rows]
     size = PANEL * FLOAT_BYTES[type_name]
     with code.loop(columns) as column:
-        place = panel + column * size
-        _prefetch(place, size)
-        weights = _load_floats(place, type_name)
+        _prefetch(panel + (column * size & -_HINT_EVERY), size)
+        weights = _load_floats(panel + column * size, type_name)
         for row, total in zip(rows, totals, strict=True):
             total.value = weights.times_plus((row + column * 4).load(F32), total.value)
     return [total.value for total in totals]
@@ -73,12 +72,13 @@ def _float_tile(code: Code, type_name: str, panel: Pointer, columns: Value, rows
 
 def _load_codes(layout: BlockLayout, planes: Pointer, quad: int) -> Value:
     """The codes of four columns, one in each byte of a lane."""
-    parts, position = [], 0
+    parts, position = [], sum(layout.planes)
     for bits in layout.planes:
+        position -= bits
         words, shift = (planes + quad % bits * 4 * PANEL).load(I32, PANEL), quad // bits * bits - position
         moved = words >> shift if shift >= 0 else words << -shift
         parts.append((moved.view(I8) & (((1 << bits) - 1) << position)).view(I32))
-        planes, position = planes + bits * 4 * PANEL, position + bits
+        planes += bits * 4 * PANEL
     return parts[0] | parts[-1]
 
 
