@@ -26,18 +26,22 @@ _LATENT = {"num_key_value_heads": 4, "head_dim": 8}
 _CHANGES = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "deepseek_v2": _LATENT,
-    "deepseek_v3": _LATENT,
+    "deepseek_v3": {**_LATENT, "scoring_func": "sigmoid"},
     "falcon_h1": {"mamba_d_ssm": 128},
     "glm4_moe_lite": _LATENT,
     "gpt_neo": {"num_heads": 4, "attention_types": [[["global", "local"], 2]]},
+    "gpt_neox": {"rotary_pct": 0.25},
     "granite": {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"full_attn_idxs": [1, 3], "block_auto_adjust_ff_dim": False},
+    "mamba": {"intermediate_size": 128},
     "mamba2": {"num_heads": 8},
     "minicpm3": _LATENT,
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16, "moe_shared_expert_intermediate_size": 32},
     "olmo2": {"head_dim": 16},
+    "olmoe": {"num_key_value_heads": 4},
+    "phi": {"num_key_value_heads": 4, "intermediate_size": 256},
     "youtu": _LATENT,
 }
 

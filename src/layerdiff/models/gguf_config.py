@@ -56,7 +56,8 @@ def gguf_config(file: GgufFile, origin: str) -> Config:
         values["vocab_size"] = file.tensors["token_embd.weight"].shape[0]
 
     rest = dict(own.values)
-    if {"embedding_length", "attention.head_count"} <= rest.keys():
+    # A recurrent model has no heads, and a hybrid one a count for each layer.
+    if "embedding_length" in rest and isinstance(heads := rest.get("attention.head_count"), int) and heads:
         head_size = own.size("attention.key_length", own.size("embedding_length") // own.size("attention.head_count"))
         for key in ("attention.value_length", "rope.dimension_count"):
             if rest.get(key) == head_size:

@@ -176,7 +176,15 @@ def _own_code(
         module,
         stretch,
         by_row,
+        next((step.inputs.index(each) for each in _expanded(step, cutter) if each in step.inputs), None),
     )
+
+
+def _expanded(step: Step, cutter: Cutter) -> Iterator[Step]:
+    """The inputs that give an attention both its keys and its values, but not its queries."""
+    for core in step.flow.cores:
+        queries, keys, values = ({cutter.step_at[site] for site in flow.sites} for flow in core.flows)
+        yield from (keys & values) - queries
 
 
 def _parts(step: Step) -> Sequence[tuple[Step, Array | None]]:

@@ -149,9 +149,9 @@ def _find_matrix(
     free = [each for each in candidates if each.name not in used and len(each.shape) > 1]
     for turned in (False, True):
         if found := _search(_as_rows(values, turned), free, turned):
-            placement.weights[path] = Weight(
-                found.tensors[0][0], weight.shape, reader=partial(found.read, weight.shape)
-            )
+            # A weight's name says how its product rounds.
+            coarsest = max((placement.store.tensors[name] for name, _ in found.tensors), key=_loss)
+            placement.weights[path] = Weight(coarsest.name, weight.shape, reader=partial(found.read, weight.shape))
             return found
     return None
 

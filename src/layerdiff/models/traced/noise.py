@@ -38,6 +38,7 @@ class Rounder(TorchDispatchMode):
         self._random = np.random.default_rng(lane)
         self._choices = 0
         self._after_softmax = False
+        self._absorbed = 0.0
         self._varying: Any = WeakIdKeyDictionary()
         self._parameters: Any = WeakIdKeyDictionary()
 
@@ -45,6 +46,14 @@ class Rounder(TorchDispatchMode):
         """Say that these depend on the tokens. A tensor that does not is rounded once, where it is used."""
         for tensor in tensors:
             self._varying[tensor.untyped_storage()] = True
+
+    def absorb(self, drawn: Array, exact: Array) -> None:
+        """Engines may apply the projection that expands a latent cache to the queries and to the result instead.
+
+        Its error is then as large as that of these keys and values, and does not shrink in the mean over the keys.
+        """
+        errors = np.linalg.norm(drawn - exact, axis=1) / np.linalg.norm(exact, axis=1)
+        self._absorbed = float(np.median(np.nan_to_num(errors)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, run = name_of(func), partial(func, **(kwargs or {}))
@@ -58,7 +67,7 @@ class Rounder(TorchDispatchMode):
         elif name in _CHOICES and len(args) > 1 and args[0].is_floating_point():
             result = self._choose(name, run, args)
         elif name == "embedding":
-            result = self._doubted(self._at("weight", run(*args)), self._parameter(args[0]))
+            result = self._off_by(self.shelf.doubts.get(self._parameter(args[0]) or "", 0.0), run(*args))
         elif name in _UNROUNDED:
             result = run(*args)
         else:
@@ -106,6 +115,7 @@ class Rounder(TorchDispatchMode):
         *added, left, right = args
         terms, right = left.shape[-1], right.mT
         total: Point = "partial_sum"
+        doubt = 0.0
         if self._varies(left) and self._varies(right):
             # Keys come as `[heads, keys, size]`, and values with their keys last.
             mixing, self._after_softmax = self._after_softmax, False
@@ -113,11 +123,13 @@ class Rounder(TorchDispatchMode):
             left = self._at("probability" if mixing else "query", left)
             left = self._changed(left, partial(self.rounding.terms, total, count=terms))
             right = self._at("cache", right.mT).mT if mixing else self._at("cache", right)
+            left, doubt = (left, self._absorbed) if mixing else (self._off_by(self._absorbed, left), 0.0)
         elif self._varies(left):
             left = self._operand(left, right)
         else:
             right = self._operand(right, left)
         result = run(*(self._prepared(each, "intermediate") for each in added), left, right.mT)
+        result = self._off_by(doubt, result)
         return self._at("intermediate", self._changed(result, partial(self.rounding.terms, total, count=terms)))
 
     def _operand(self, values: Tensor, weight: Tensor) -> Tensor:
@@ -126,16 +138,14 @@ class Rounder(TorchDispatchMode):
             return self._at("table", values)
         stored = self.shelf.store.tensors[self.shelf.weights[path].name]
         return self._changed(
-            self._doubted(values, path), lambda each: self.rounding.operand(each, stored.type, stored.block)
+            self._off_by(self.shelf.doubts.get(path, 0.0), values),
+            lambda each: self.rounding.operand(each, stored.type, stored.block),
         )
 
-    def _doubted(self, values: Tensor, path: str | None) -> Tensor:
-        doubt = self.shelf.doubts.get(path or "", 0.0) * self.noisy
-        return (
-            self._changed(values, lambda each: each * (1 + doubt * self._random.choice((-1, 1), each.shape)))
-            if doubt
-            else values
-        )
+    def _off_by(self, error: float, values: Tensor) -> Tensor:
+        if not (error and self.noisy):
+            return values
+        return self._changed(values, lambda each: each * (1 + error * self._random.choice((-1, 1), each.shape)))
 
     def _choose(self, name: str, run: Callable[..., Any], args: Any) -> Any:
         """A healthy engine may break a near tie either way, however few draws happen to. So each draw breaks it."""

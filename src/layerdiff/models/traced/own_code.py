@@ -153,6 +153,8 @@ class OwnCode(BlackBox):
     stretch: Stretch = field(repr=False, compare=False)
     by_row: bool
     """Whether a row of the result depends neither on other rows nor on its position."""
+    expanded: int | None
+    """In latent attention, the input that holds both the keys and the values."""
 
     def apply(self, context: Context, *inputs: Array) -> Array:
         network, rounding = self.stretch.network, context.rounding
@@ -169,6 +171,8 @@ class OwnCode(BlackBox):
             for lane in range(lanes):
                 rounder = None if rounding is EXACT else Rounder(one_draw, lane, network.shelf, scores)
                 values = [each[lane % len(each), : len(rows)] for each in inputs]
+                if rounder and self.expanded is not None:
+                    rounder.absorb(values[self.expanded], inputs[self.expanded][0, : len(rows)])
                 try:
                     with Altering(self) if self.swap or self.score_factor not in (None, 1) else nullcontext():
                         result = self.stretch.run(context.run.tokens[rows], values, rounder)
