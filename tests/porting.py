@@ -6,8 +6,6 @@ from dataclasses import replace
 import layerdiff
 from engines.plain_engine import varied_calls
 from engines.porting_mistakes import loaded
-from layerdiff.capturing.transformers.running import forward_calls
-from layerdiff.graph.run import Run
 
 _SCRATCH = tempfile.TemporaryDirectory()
 _INSIDE_MODULES = {"q_rope", "k_rope", "k_cache", "v_cache", "scores", "probs", "attn", "experts", "expert_weights"}
@@ -20,9 +18,14 @@ DENSITIES = {
 
 
 def traced(folder, mistake=None, dtype="float32", seed=0):
+    import torch
+    import transformers
+
     path = tempfile.mkdtemp(dir=_SCRATCH.name)
     with loaded(folder, dtype, mistake) as model, layerdiff.capture_model(model, path):
-        forward_calls(model, Run.from_calls(varied_calls(512, seed, (29, 15, 1, 1, 1, 1))), True, lambda *_: None)
+        cache = transformers.DynamicCache(config=model.config)
+        for ids in varied_calls(512, seed, lengths=(29, 15, 1, 1, 1, 1)):  # past the windows, and LongRoPE's switch
+            model(torch.tensor([ids]), cache=cache, use_cache=True)
     return layerdiff.read_trace(path)
 
 

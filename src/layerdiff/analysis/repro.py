@@ -228,5 +228,7 @@ def _formula(node: Node) -> str:
     operation = node.operation
     settings = {each.name: getattr(operation, each.name) for each in fields(operation)}
     weights = [f"{part}={weight.name}" for part, weight in operation.weights().items()]
+    if settings.pop("experts", None):
+        weights = [shortened(weights, 3)]
     plain = [f"{name}={value}" for name, value in settings.items() if isinstance(value, int | float | str | tuple)]
     return f"{node.name} = {type(operation).__name__}({', '.join([*node.inputs, *weights, *plain])})"

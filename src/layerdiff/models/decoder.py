@@ -81,7 +81,9 @@ class Decoder:
         builder, size = self.builder, self.head_size
         counts = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
         stems: Sequence[str] = [self.stem(f"self_attn.{role}_proj", f"attn_{role}") for role in counts]
-        stems = [self.stem("self_attn.qkv_proj", "attn_qkv")] if self.fused else stems
+        fused = self.stem("self_attn.qkv_proj", "attn_qkv")
+        if self.fused or (builder.from_gguf and builder.has(f"{fused}.weight")):  # the converter can fuse any model's
+            stems = [fused]
         parts = {role: (count * size, count) for role, count in counts.items()}
         queries, keys, values = builder.projections(parts, stems, source, bias=self.qkv_bias)
         if self.head_norms:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from layerdiff.graph.node import Node
+from layerdiff.graph.operations import Norm
 from layerdiff.graph.rope import Rope, halves_to_adjacent
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
@@ -17,7 +18,7 @@ _TURNED = {"q": "q_rope", "q_norm": "q_rope", "k": "k_rope", "k_norm": "k_rope"}
 
 @dataclass(frozen=True)
 class Side:
-    """A whole tensor of one file, with its outputs first."""
+    """A tensor of one file, with its outputs first. It is whole unless only this file fuses it with others."""
 
     model: Model
     weight: Weight
@@ -28,7 +29,7 @@ class Side:
 
     def blocks(self, rows: int | None = None) -> Iterator[Array]:
         if len(self.weight.shape) != 2:
-            return iter([self.model.store.read(self.weight.name)[:rows]])
+            return iter([self.model.store.read(self.weight.name)[self.weight.first :][: rows or self.weight.shape[0]]])
         return self.weight.blocks(self.model.store, rows or self.weight.shape[0])
 
 
@@ -46,6 +47,8 @@ class Pair:
     """If RoPE turns its rows."""
     order: Array | None = None
     """The original's row for each converted one, where the two pair the dimensions of RoPE differently."""
+    offset: float = 0.0
+    """What the converter must add to a norm's weight, because only the original's norm adds it."""
 
     @property
     def name(self) -> str:
@@ -69,39 +72,52 @@ class Pair:
         """The original's values as the converted file should hold them."""
         assert self.original
         values = np.concatenate(list(self.original.blocks(self.rows)))
-        return values if self.order is None else values[self.order]
+        return (values if self.order is None else values[self.order]) + np.float32(self.offset)
 
     def blocks(self) -> Iterator[tuple[Array, Array]]:
         """Matching pieces of `actual` and `expected`."""
         assert self.converted
         assert self.original
-        if self.order is not None or self.converted.weight.transposed != self.original.weight.transposed:
+        if self.order is not None or self.offset or self.converted.weight.transposed != self.original.weight.transposed:
             return iter([(self.actual(), self.expected())])
         return zip(self.converted.blocks(self.rows), self.original.blocks(self.rows), strict=True)
 
 
 def pair_tensors(converted: Model, original: Model) -> list[Pair]:
     """In order of use. A tied table, or a fused weight, is one pair with several nodes."""
-    pairs: dict[tuple[str | None, ...], Pair] = {}
+    pairs: dict[tuple[tuple[str, int] | None, ...], Pair] = {}
+    fused = _fused_names(converted), _fused_names(original)
     for node in original.graph:
         if node.name not in converted.graph:
             continue
         theirs, ours = converted.graph[node.name].operation.weights(), node.operation.weights()
         for use in ours | theirs:
-            sides = _side(converted, theirs.get(use)), _side(original, ours.get(use))
-            key = tuple(side.weight.name if side else None for side in sides)
+            weights = theirs.get(use), ours.get(use)
+            parts = [bool(weight and weight.name in names) for weight, names in zip(weights, fused, strict=True)]
+            sides = tuple(
+                _side(model, weight, whole=all(parts) or not part)
+                for model, weight, part in zip((converted, original), weights, parts, strict=True)
+            )
+            key = tuple((side.weight.name, side.weight.first) if side else None for side in sides)
             if any(key):
                 if key not in pairs:
-                    pairs[key] = _pair(Pair(*sides, is_bias=use == "bias"), node)
+                    pairs[key] = _pair(Pair(sides[0], sides[1], is_bias=use == "bias"), node)
                 pairs[key].nodes.append(node.name)
     return list(pairs.values())
 
 
-def _side(model: Model, weight: Weight | None) -> Side | None:
+def _fused_names(model: Model) -> set[str]:
+    return {weight.name for node in model.graph for weight in node.operation.weights().values() if weight.first}
+
+
+def _side(model: Model, weight: Weight | None, whole: bool) -> Side | None:
     if weight is None or weight.name not in model.store.tensors:
         return None
     shape = model.store.tensors[weight.name].shape
-    return Side(model, Weight(weight.name, shape[::-1] if weight.transposed else shape, weight.transposed))
+    shape = shape[::-1] if weight.transposed else shape
+    if not whole and shape[1:] == weight.shape[1:] and shape[0] >= weight.first + weight.shape[0]:
+        return Side(model, weight)
+    return Side(model, Weight(weight.name, shape, weight.transposed))
 
 
 def _pair(pair: Pair, node: Node) -> Pair:
@@ -111,13 +127,16 @@ def _pair(pair: Pair, node: Node) -> Pair:
     if node.layer is None and node.role != "final_norm" and found[1:] == needed[1:]:
         return replace(pair, rows=min(found[0], needed[0]))
     graphs = pair.converted.model.graph, pair.original.model.graph
+    norms = [each for graph in graphs if isinstance(each := graph[node.name].operation, Norm)]
+    if len(norms) == 2 and not pair.is_bias:
+        pair = replace(pair, offset=norms[1].offset - norms[0].offset)
     siblings = [graph.sibling(node, _TURNED.get(node.role, "")) for graph in graphs]
     theirs, ours = (sibling and sibling.operation for sibling in siblings)
     if not isinstance(theirs, Rope) or not isinstance(ours, Rope):
         return pair
     order = None
     if theirs.pairing != ours.pairing:
-        order = halves_to_adjacent(needed[0], ours.head_size)
+        order = halves_to_adjacent(needed[0], ours.head_size, ours.rotated)
         order = order if theirs.pairing == "adjacent" else np.argsort(order)
     return replace(pair, head_size=ours.head_size, order=order)
 

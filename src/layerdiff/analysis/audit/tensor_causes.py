@@ -100,7 +100,7 @@ def _guesses(
             yield _Guess("weight_layout.transposed", "was read with its two sizes swapped", fix, turned)
     elif not is_bias:
         for offset in (1, -1):
-            fix = "store the weight without the offset"
+            fix = "add 1 once to the norms of a Gemma on their way into GGUF, and to no others"
             yield _Guess("norm.weight_offset", f"is off by {offset:+}", fix, expected + offset, {"offset": offset})
     scale, resembles = comparison.scale, _resembles(actual, expected)
     if abs(scale) > 1e-6 and resembles:

@@ -14,9 +14,10 @@ from layerdiff.finding import Cause, Finding
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
 from layerdiff.report.text import counted, shortened
+from layerdiff.weights.stacks import stack_name
 
 # Buffers that old checkpoints saved, and RoPE's factors, which are compared as a setting.
-_NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".inv_freq", "rope_freqs.weight")
+_NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".inv_freq", "rope_freqs.weight", "_long.weight", "_short.weight")
 _FIRST_VALUES = 256
 
 
@@ -131,6 +132,7 @@ class WeightAudit:
     def _unread(self) -> list[Finding]:
         """Tensors that no operation reads. llama.cpp refuses a file that has any."""
         read = {weight.name for node in self.converted.graph for weight in node.operation.weights().values()}
+        read |= set(map(stack_name, read))
         carried = self.original.store.tensors.keys() - {
             weight.name for node in self.original.graph for weight in node.operation.weights().values()
         }

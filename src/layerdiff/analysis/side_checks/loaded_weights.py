@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from layerdiff.analysis.audit.findings import file_finding
 from layerdiff.analysis.audit.tensor_causes import describe_damage, explain_tensor
 from layerdiff.analysis.audit.tensors import compare_tensor
@@ -12,6 +14,7 @@ from layerdiff.analysis.binding import Binding
 from layerdiff.analysis.side_checks.result import SideResult
 from layerdiff.finding import Cause, Finding
 from layerdiff.graph.node import Node
+from layerdiff.graph.operations import Norm
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
 from layerdiff.report.text import shortened
@@ -72,6 +75,10 @@ def _judge(record: Record, stored: StoredTensor, readers: list[Node], model: Mod
     comparison = compare_tensor(actual, _first_values(stored, record.size), types, record.step)
     if comparison.agrees:
         return None
+    # A loader may fold in the 1 of 1 + weight. If the norm then adds it again, that shows in the norm.
+    for offset in {node.operation.offset for node in readers if isinstance(node.operation, Norm)} - {0}:
+        if compare_tensor(actual, stored.read() + np.float32(offset), types, record.step).agrees:
+            return None
 
     def others() -> Iterator[tuple[str, Array]]:
         start = actual.reshape(-1)[:_FIRST_VALUES]
