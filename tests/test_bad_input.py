@@ -94,6 +94,15 @@ def linked_data(folder):
     return folder / "inner"
 
 
+def endless_ranks(folder):
+    for depth in range(30):
+        (folder / str(depth)).mkdir()
+        for rank in ("rank0", "rank1"):
+            (folder / str(depth) / rank).symlink_to(folder / str(depth + 1))
+    (folder / "30").mkdir()
+    return folder_of(folder / "30", EMBED).with_name("0")
+
+
 def pickled(path, content):
     torch.save(content, path)
     return path
@@ -132,6 +141,7 @@ TRACES = {
     "fraction for an id": (lambda at: folder_of(at, {"call": 0, "tokens": [1.5]}), "whole numbers"),
     "endless input": (lambda at: folder_of(at, {"call": 0, "tokens": [1] * 300_000}), "300,000 tokens"),
     "linked data": (linked_data, "leaves its folder"),
+    "endless ranks": (endless_ranks, "ranks inside ranks"),
     "path upward": (lambda at: manifest(at, "good", "../secret"), "outside its folder"),
     "absolute path": (lambda at: manifest(at, "good", str(at / "secret")), "outside its folder"),
     "linked file": (lambda at: manifest(at, "good", "link"), "leaves its folder"),
@@ -248,6 +258,16 @@ def test_constant_tensors_of_real_sizes_are_no_bomb(tmp_path):
 def test_the_name_of_an_engine_selects_nothing_but_a_dialect(engine, model, tmp_path):
     folder_of(tmp_path, {"metadata": {"engine": engine}}, EMBED)
     assert layerdiff.check(tmp_path, model, tokens=CALLS[0][:2], budget=0).nodes[0].name == "embed"
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
+def test_convert_keeps_any_name_but_lets_none_steer_the_archive(suffix, tmp_path):
+    names = ["../../up", "/root", "_root", "a\0b", "\ud800", "layerdiff", "__metadata__", "x" * 70_000]
+    path = layerdiff.convert({name: np.full(2, index) for index, name in enumerate(names)}, tmp_path / f"a{suffix}")
+    assert [(each.name, each.load()[0]) for each in layerdiff.read_trace(path).records] == list(
+        zip(names, range(8), strict=True)
+    )
+    assert suffix != ".npz" or not [name for name in np.load(path) if name.startswith(("/", ".."))]
 
 
 def test_every_limit_is_documented():

@@ -99,6 +99,13 @@ def test_a_second_recording_does_not_mix_with_one_that_goes_on(tmp_path):
     assert contents(tmp_path) == ([[2]], [2])
 
 
+def test_ranks_are_not_hidden_by_an_older_trace_in_their_folder(tmp_path):
+    record(tmp_path, 1).close()
+    layerdiff.Recorder(tmp_path, rank=0).close()
+    with pytest.raises(layerdiff.InputError, match="another's ranks"):
+        layerdiff.read_trace(tmp_path)
+
+
 def test_a_recording_follows_no_link_in_an_older_trace(tmp_path):
     record(tmp_path / "trace", 1).close()
     (tmp_path / "precious").write_text("mine")

@@ -11,13 +11,31 @@ _VALUES = (
     *(*_NUMBERS, float("nan"), float("inf"), None, True, False, [], {}, [[]], [0], [-1], [2**40, 0], [1] * 70, ["a"]),
     *("", "a", "12", "\0", "\ud800", "\x1b[2J", "../../outside", "/dev/zero", "a" * 5000, {"a": None}),
     *("int8", "bool", "float16", "uint64", "I64", "tokens", "steps", "logits", "next_token", "token_probs"),
-    *("layers.0.probs", "layers.0.k_cache", "layers.99.out", "weights.model.norm.weight"),
+    *(
+        "attention_mask",
+        "sequence",
+        "positions",
+        "layers.0.probs",
+        "layers.0.k_cache",
+        "layers.99.out",
+        "weights.model.norm.weight",
+    ),
     *("llama.cpp", "eval_callback", "printed", "llama_orch", "torch_modules", "by_value"),
     json.loads("[" * 300 + "]" * 300),
 )
 _KEYS = (
     *("call", "positions", "sequence", "step", "statistics", "cut", "op", "sources", "scale", "full_shape", "greedy"),
-    *("generated", "declared_type", "sizes_in_either_order", "engine", "precision", "metadata", "tokens", "stopped"),
+    *(
+        "rank",
+        "generated",
+        "declared_type",
+        "sizes_in_either_order",
+        "engine",
+        "precision",
+        "metadata",
+        "tokens",
+        "stopped",
+    ),
     *("sliding_window", "head_dim", "rope_scaling", "layer_types", "chat_template"),
 )
 _RUNS = (b" ", b"[", b"{", b"(", b"1", b"0.5 ", b"0.5,", b"\n", b"a:", b"[a] ", b"\0", b"\xff", b'{"a":')
@@ -97,6 +115,9 @@ def _npy(data, random):
     if body.startswith(b'{"'):  # the description that `convert` adds
         body = damaged(body, random)
         header = re.sub(rb"S[0-9]+", b"S%d" % len(body), header)
+    elif b"<i8" in header and random.random() < 0.6:  # ids, masks and positions
+        start, number = 8 * random.randrange(len(body) // 8), random.choice([0, 1, 2, 3, 9, -1, 2**30, 2**62])
+        body = body[:start] + struct.pack("<q", number) + body[start + 8 :]
     elif random.random() < 0.5:
         shape = tuple(random.choice([0, 1, 1, 2, 4, -1, 2**40]) for _ in range(random.choice([0, 1, 2, 3, 4, 40])))
         header = re.sub(rb"\(.*\)", repr(shape).encode(), header)
@@ -110,7 +131,7 @@ def _zip(data, random):
     """Packed again, so that the checksums hold."""
     source, output = zipfile.ZipFile(io.BytesIO(data)), io.BytesIO()
     names = source.namelist()
-    victim = random.choice([names[0], names[-1], random.choice(names)])
+    victim = random.choice([names[0], names[-1], random.choice(names), random.choice(names)])
     with zipfile.ZipFile(output, "w", source.infolist()[0].compress_type) as archive:
         for name in names:
             archive.writestr(name, damaged(source.read(name), random) if name == victim else source.read(name))

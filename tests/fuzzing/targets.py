@@ -14,12 +14,13 @@ from dump_writers import WRITERS, shaped_checkpoints
 from engines import gguf_files
 from engines.plain_engine import Engine
 from engines.planted import FAULTS
+from engines.tensor_parallel import run_ranks
 from engines.tiny_tokenizer import with_tokenizer
 
 CALLS = [[5, 300, 41], [7]]
 OTHER_TARGETS = (
     *("shaped", "trace_folder", "converted.npz", "converted.safetensors", "llama_cpp_folder", "recorded"),
-    *("gguf", "config", "shards", "tokenizer", "report", "names_file", "names", "tokens"),
+    *("packed", "padded", "ranks", "gguf", "config", "shards", "tokenizer", "report", "names_file", "names", "tokens"),
 )
 """Besides one for each of `WRITERS`."""
 _ONE_CALL = ("transformers_debugger", "sglang_dumper", "polygraphy", "llama_debug", "eval_callback")
@@ -107,7 +108,25 @@ def _traces(root, model, dump):
         recorder.record("token_probs", sampled["token_probs"][-1:], positions=[3])
         recorder.record("next_token", sampled["next_token"][-1:])
     targets["recorded"] = target(recorder.path, sampled, whole, [recorder.path / "index.jsonl"])
+    for name, arrays in _batches(model).items():
+        np.savez(path := root / f"{name}.npz", **arrays)
+        targets[name] = target(path, arrays, None, [path])
+    for rank, arrays in enumerate(run_ranks(model, 2, CALLS)):
+        kept = [name for name in arrays if not name.startswith("layers.1.")]
+        layerdiff.convert({name: arrays[name] for name in kept}, root / f"ranks/rank{rank}")
+    targets["ranks"] = target(root / "ranks", dump, CALLS, sorted(root.glob("ranks/*/index.jsonl")))
     return targets
+
+
+def _batches(model):
+    first, second = (Engine(model).run([ids]) for ids in ([5, 300, 41], [9, 8]))
+    names = ("tokens", "layers.0.out", "logits")
+    packed = {name: np.concatenate([first[name], second[name]]) for name in names}
+    padded = {name: values[[[0, 1, 2], [3, 3, 4]]] for name, values in packed.items()}
+    return {
+        "packed": packed | {"sequence": np.array([0, 0, 0, 1, 1]), "positions": np.array([0, 1, 2, 0, 1])},
+        "padded": padded | {"steps": np.array([0, 0, 0]), "attention_mask": np.array([[1, 1, 1], [0, 1, 1]])},
+    }
 
 
 def _models(root, model, dump):

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import pkgutil
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated
@@ -45,5 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     replace_closed_streams()
+    # NaN and overflow in a trace belong in the report, and NumPy's remarks on them would look like a failure.
+    warnings.filterwarnings("ignore", "(overflow|invalid value|divide by zero) encountered", RuntimeWarning)
     with exiting_on_signals():
         build_app()(arguments, prog_name="layerdiff")

@@ -22,6 +22,7 @@ from layerdiff.untrusted import parsing, user_path
 TraceSource = str | os.PathLike[str] | Mapping[str, Any] | Trace
 
 _LOG_SUFFIXES = (".txt", ".log", ".jsonl", ".out", ".err")
+_WEIGHT_FILES = ("model.safetensors", "model-0")
 _FIRST_KEY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"(lst|polygraphy_class|checkpoints)"')
 _DIALECT_MARKS = {
     "llama_orch": re.compile(r"checkpoint_[01][0-9]"),
@@ -73,10 +74,12 @@ def _read_path(path: Path) -> Trace:
 
 def _read_directory(folder: Path) -> Trace:
     if is_trace_folder(folder):
+        if any(map(is_trace_folder, folder.glob("rank*"))):
+            raise InputError(f"{folder} holds one run's trace, and another's ranks in folders. Remove the older run.")
         return read_folder(folder)
-    # A dump for each rank, unless the files are single tensors, whose own names then tell the ranks.
-    dumps = [path for path in folder.iterdir() if rank_in(path.name) and (path.is_dir() or path.suffix != ".npy")]
-    if len(dumps) > 1 and len({mark[0] for path in dumps if (mark := rank_in(path.name))}) == len(dumps):
+    if dumps := _dumps_of_ranks(folder):
+        if any(path.is_dir() and _dumps_of_ranks(path) for path in dumps):  # links could make that tree endless
+            raise InputError(f"{folder} holds ranks inside ranks. Pass the folder that holds one dump for each rank.")
         return replace(read_ranks(dumps), origin=str(folder))
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
     leads = [path for path in files if path.name.endswith((llama_orch.MANIFEST, llama_debug.TOKENS))]
@@ -85,9 +88,7 @@ def _read_directory(folder: Path) -> Trace:
     streams = [path for path in logs if re.search("std(out|err)", path.name)]
     if (folder / INDEX).exists():
         raise InputError(f"{folder / INDEX} does not begin as a trace's index does. Record the trace again.")
-    if (folder / "config.json").is_file() and any(
-        path.name.startswith(("model.safetensors", "model-0")) for path in tensors
-    ):
+    if (folder / "config.json").is_file() and any(path.name.startswith(_WEIGHT_FILES) for path in tensors):
         raise InputError(f"{folder} is a model, not a trace. Pass it as --model, or to `layerdiff audit`.")
     if tensors and not leads:
         return read_tensor_files(tensors, str(folder))
@@ -101,6 +102,13 @@ def _read_directory(folder: Path) -> Trace:
     if not candidates:
         raise InputError(f"{folder} is not a trace and holds no tensors. Pass a trace folder or a file of tensors.")
     return _read_path(candidates[0])
+
+
+def _dumps_of_ranks(folder: Path) -> list[Path]:
+    """A dump for each rank, unless the files are single tensors, whose own names then tell the ranks."""
+    dumps = [path for path in folder.iterdir() if rank_in(path.name) and (path.is_dir() or path.suffix != ".npy")]
+    ranks = {mark[0] for path in dumps if (mark := rank_in(path.name))}
+    return dumps if len(ranks) == len(dumps) > 1 else []
 
 
 def _read_file(path: Path, origin: str, run: str | None = None) -> Trace:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from layerdiff.trace.folder import DATA, FORMAT, INDEX, VERSION, to_entry
 from layerdiff.trace.trace import Record, Trace
 from layerdiff.weights.safetensors_file import TYPES
 
+# What a zip file cannot hold in a name, or what would lead `unzip` out of its folder. The description keeps the name.
+_UNFIT = re.compile(r"^/|\.\.(?=/)|[\\\x00\ud800-\udfff]")
+_LONGEST_KEY = 1000
 _SAFETENSORS_TYPES = {name: code for code, name in TYPES.items()}
 
 
@@ -86,12 +90,17 @@ def _members(trace: Trace, widened: dict[str, str]) -> tuple[list[_Member], str]
     by_name: dict[str, list[Record]] = {}
     for record in trace.records:
         by_name.setdefault(record.name, []).append(record)
-    members = []
+    members: list[_Member] = []
+    taken = {DESCRIPTION, "__metadata__"}
     for name, records in by_name.items():
         joined = _joined_shape(records)
         for index, part in enumerate([records] if joined else [[record] for record in records]):
             type_name = widened.get(_stored_type(part[0]), _stored_type(part[0]))
-            members.append(_Member(f"{name}#{index}" if index else name, type_name, joined or part[0].shape, part))
+            key = _UNFIT.sub("_", name[:_LONGEST_KEY])
+            while key in taken or (key != name and key in by_name):
+                key += f"#{index or len(members)}"
+            taken.add(key)
+            members.append(_Member(key, type_name, joined or part[0].shape, part))
     places: dict[int, tuple[str, int]] = {}
     for member in members:
         offsets = np.cumsum([0, *(record.size for record in member.records)]).tolist()
