@@ -26,6 +26,11 @@ class Settings:
     """The most tokens in a forward call."""
     threads: int | None = None
 
+    def check_call(self, start: int, count: int, outputs: int) -> None:
+        """Kernels check no bounds."""
+        if not (0 <= outputs <= count and 0 < count <= self.rows and 0 <= start <= self.context - count):
+            raise ValueError(f"{count} tokens from position {start}, with {outputs} outputs, do not fit {self}")
+
 
 class Backend(ABC):
     """One model with one KV cache. It serves one thread at a time."""

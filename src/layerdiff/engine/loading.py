@@ -8,7 +8,7 @@ from layerdiff.graph.rope import Rope
 from layerdiff.models.model import Model
 
 _DEFAULT_CONTEXT = 8192
-_CHUNK = 128
+_CHUNK, _GPU_CHUNK = 128, 512
 _MOST_THREADS = 256
 
 
@@ -35,4 +35,5 @@ def prepare(
     # LongRoPE picks its frequencies by where a call ends, so there chunks would change the result.
     whole = any(isinstance(node.operation, Rope) and node.operation.long_divisors for node in model.graph)
     model, planted = plant(model, fault) if fault is not None else (model, "")
-    return load_backend(model, Settings(context, rows or (context if whole else _CHUNK), threads), device), planted
+    chunk = context if whole else _GPU_CHUNK if device == "cuda" else _CHUNK
+    return load_backend(model, Settings(context, rows or chunk, threads), device), planted

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import TypeVar
 
-from layerdiff.engine.steps import Attend, Heads, Normalise, Plain, Project, Route, Step
+from layerdiff.engine.steps import Attend, Heads, LookUp, Normalise, Plain, Project, Route, Step
 from layerdiff.graph.attention import Cache, Mix, Scores, Softmax, grouped
 from layerdiff.graph.experts import Experts
 from layerdiff.graph.node import Graph, Node, Operation
-from layerdiff.graph.operations import Activation, Add, Linear, Norm
+from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm
 from layerdiff.graph.rope import Rope
 from layerdiff.models.model import Model
 from layerdiff.weights.store import Store
@@ -22,6 +22,7 @@ _UNDERSTOOD: Mapping[type[Operation], Collection[str]] = {
     Activation: {"function"},
     Add: (),
     Cache: (),
+    Embed: {"table", "position_table", "scale"},
     Experts: {"experts"},
     Linear: {"weight", "bias", "cap"},
     Mix: {"head_size", "head_map"},
@@ -42,6 +43,7 @@ class Abilities:
     weight_types: Collection[str]
     activations: Collection[str]
     experts: bool
+    embedding: bool = False
 
 
 def lower(model: Model, abilities: Abilities) -> list[Step]:
@@ -80,6 +82,8 @@ class _Lowering:
         yield from self._norms(start)
         yield from self._experts(start)
         node = self.nodes[start]
+        if self.abilities.embedding and (embed := _exactly(node, Embed)):
+            yield LookUp((), (node.name,), embed.table, embed.position_table, embed.scale), 1
         yield Plain(node.inputs, (node.name,), node), 1
 
     def _is_closed(self, start: int, step: Step, count: int) -> bool:

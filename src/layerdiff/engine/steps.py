@@ -1,10 +1,12 @@
 """What a backend runs: fused groups of nodes, which read and write values `[rows, width]` under the nodes' names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layerdiff.graph.node import Node
 from layerdiff.graph.operations import Linear, Norm
 from layerdiff.graph.rope import Rope
+from layerdiff.weights.store import Weight
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,15 @@ class Plain(Step):
     @property
     def mixes_rows(self) -> bool:
         return bool(self.node.operation.spanning)
+
+
+@dataclass(frozen=True)
+class LookUp(Step):
+    """The tokens' rows of a table times `scale`, plus the positions' rows of a second table if there is one."""
+
+    table: Weight
+    position_table: Weight | None
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -82,3 +93,8 @@ class Attend(Step):
     @property
     def mixes_rows(self) -> bool:
         return True
+
+
+def wanted_rows_from(steps: Sequence[Step]) -> int:
+    """The first step from which only the rows whose logits are wanted matter."""
+    return max((index + 1 for index, step in enumerate(steps) if step.mixes_rows), default=0)

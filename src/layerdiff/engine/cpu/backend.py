@@ -14,7 +14,7 @@ from layerdiff.engine.cpu.target import HAS_HALF
 from layerdiff.engine.cpu.team import Team
 from layerdiff.engine.lowering import Abilities, lower
 from layerdiff.engine.plain import PlainPath
-from layerdiff.engine.steps import Attend, Plain, Route, Step
+from layerdiff.engine.steps import Attend, Plain, Route, Step, wanted_rows_from
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import FLOAT16, Array
 from layerdiff.numerics.precision import Precision
@@ -38,16 +38,13 @@ class CpuBackend(Backend):
         self._plain = PlainPath(model, settings.context)
         self._plain_values: dict[str, Array] = {}
         self._last_reader = {name: step for step in self._steps for name in step.inputs}
-        # From here on, only the rows whose logits are wanted matter.
-        self._tail = max((index + 1 for index, step in enumerate(self._steps) if step.mixes_rows), default=0)
+        self._tail = wanted_rows_from(self._steps)
         alone = [index for index, step in enumerate(self._steps) if isinstance(step, Plain | Route)]
         self._breaks = sorted({0, self._tail, len(self._steps), *alone, *(index + 1 for index in alone)})
 
     def forward(self, start: int, tokens: Sequence[int], outputs: int, observer: Observer | None = None) -> Array:
-        count, settings = len(tokens), self.settings
-        # Kernels check no bounds.
-        if not (0 <= outputs <= count and 0 < count <= settings.rows and 0 <= start <= settings.context - count):
-            raise ValueError(f"{count} tokens from position {start}, with {outputs} outputs, do not fit {settings}")
+        count = len(tokens)
+        self.settings.check_call(start, count, outputs)
         self._plain.begin_call(start, tokens)
         self._plain_values.clear()
         breaks = range(len(self._steps) + 1) if observer else self._breaks
