@@ -66,7 +66,7 @@ def test_nothing_after_an_unexplained_cut_tensor_is_blamed(folder):
 
 def test_inconclusive(folder, dump):
     assert layerdiff.check(only(dump, "embed"), folder).verdict == "inconclusive"
-    strangers = {f"t{index}": dump["embed"] + index for index in range(3)}
+    strangers = {f"t{index}": np.roll(dump["embed"], 1) + index + 1 for index in range(3)}
     report = layerdiff.check(only(dump, "logits") | strangers, folder)
     assert report.verdict == "inconclusive"
     assert any("t0" in gap for gap in report.gaps)

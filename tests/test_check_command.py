@@ -174,7 +174,7 @@ def test_bad_traces(cli, folder, tiny_model, dump, saved):
 
     assert_refused(check(saved({"embed": dump["embed"]})), "--tokens")
     assert_refused(check(saved(dump | {"tokens": dump["tokens"] + 512})), "vocabulary")
-    assert_refused(check(saved({"tokens": dump["tokens"], "hidden\x1b[2J": dump["embed"]})), "known name", r"\x1b")
+    assert_refused(check(saved({"tokens": dump["tokens"], "hidden\x1b[2J": np.ones(3)})), "the name or", r"\x1b")
     assert_refused(check(saved(Engine(tiny_model("mistral")).run(CALLS))), "does not fit")
     assert_refused(check(folder / "config.json"), "not a trace")
     path = saved(dump)

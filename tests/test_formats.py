@@ -108,20 +108,19 @@ def test_printed_rows_are_placed_by_value(rows, run, check, tmp_path):
         f"blk{n} = [{', '.join(f'{v:g}' for v in dump[f'layers.{n}.out'][row, :8])}]\n" for row in rows for n in (0, 1)
     )
     (tmp_path / "log").write_text("".join(lines))
-    with pytest.raises(InputError, match="no tensor with a known name"):
-        check(tmp_path / "log", dump)
-    report = check(tmp_path / "log", dump, names="blk{N}=layers.{N}.out")
-    assert report.verdict == "agrees" and [node.rows for node in report.nodes] == [len(rows)] * 2
+    for names in (None, "blk{N}=layers.{N}.out"):
+        report = check(tmp_path / "log", dump, names=names)
+        assert report.verdict == "agrees" and [node.rows for node in report.nodes] == [len(rows)] * 2
 
 
 def test_names_from_the_command_line(run, cli, tiny_model, tmp_path):
     values = run(lengths=(3,))["layers.0.q"]
     log = tmp_path / "log"
     log.write_text(f"q_proj min={values.min():.3f} max={values.max():.3f} mean={values.mean():.3f}\n")
-    (tmp_path / "names.json").write_text('{"q_proj": "layers.0.q"}')
+    (tmp_path / "names.toml").write_text('q_proj = "layers.0.q"')
     common = "check", log, "--model", tiny_model("llama3"), "--tokens", ",".join(map(str, run(lengths=(3,))["tokens"]))
     assert cli(*common).status == 3
-    assert cli(*common, "--names", tmp_path / "names.json").status == 0
+    assert cli(*common, "--names", tmp_path / "names.toml").status == 0
     assert cli(*common, "--names", "q_proj=layers.1.q").status == 1
     for names, message in [("k_proj=layers.0.k", "no tensor is called"), ("q_proj", "LABEL=NODE"), (log, "not a map")]:
         outcome = cli(*common, "--names", names)

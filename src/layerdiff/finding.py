@@ -6,6 +6,7 @@ from typing import Any, Literal
 Verdict = Literal["agrees", "diverges", "inconclusive"]
 Source = Literal["engine", "file", "server", "capture"]
 Status = Literal["reproduced", "tied", "partial"]
+Basis = Literal["name", "given", "values", "readers", "pattern", "sequence", "shape", "resemblance"]
 State = Literal["fixed", "still there", "new", "not checked"]
 
 EXIT_STATUS: dict[Verdict, int] = {"agrees": 0, "diverges": 1, "inconclusive": 3}
@@ -113,6 +114,20 @@ class NodeResult:
 
 
 @dataclass
+class Pairing:
+    """One of the engine's tensors with the node that it holds, or with the reason why it was left out."""
+
+    label: str
+    node: str = ""
+    basis: Basis | None = None
+    layout: str = ""
+    """How it was read, where that is not the usual way."""
+    reason: str = ""
+    guess: str = ""
+    """The node that it may hold, though it was left out."""
+
+
+@dataclass
 class Provenance:
     """What was run, when, and on what."""
 
@@ -200,6 +215,10 @@ class Report:
     """The number of tokens in each forward call."""
     compared: list[str] = field(default_factory=list)
     """What was checked besides `nodes`: `conversion`, `tokens`, `weights`, `token_probs`, `next_token`."""
+    pairing: list[Pairing] = field(default_factory=list)
+    """Empty where every tensor is what its name says."""
+    names: dict[str, list[str]] = field(default_factory=dict, compare=False, repr=False, metadata={"saved": False})
+    """The pairing in the form that `names` takes."""
     provenance: Provenance | None = None
     baseline: Baseline | None = None
     detail: Detail | None = field(default=None, compare=False, repr=False, metadata={"saved": False})

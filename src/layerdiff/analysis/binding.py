@@ -1,28 +1,44 @@
-"""Ties the records of a trace to the nodes of a graph and the rows of a run."""
+"""Ties the records of a trace to the nodes of a graph and the rows of a run: by name, and failing that by value."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from layerdiff.analysis.matching.leftovers import Leftover
+from layerdiff.analysis.matching.matcher import match
+from layerdiff.analysis.matching.series import Stray
 from layerdiff.analysis.observation import Observation
+from layerdiff.analysis.pieces import Misfit, observe
+from layerdiff.analysis.recorded_run import name_inputs, recorded_run
 from layerdiff.dialects import translate
-from layerdiff.dialects.translation import Translation
 from layerdiff.errors import InputError
-from layerdiff.graph.attention import Softmax
-from layerdiff.graph.node import Node, layer_of
+from layerdiff.finding import Basis
+from layerdiff.graph.node import layer_of
 from layerdiff.graph.plan import Changes
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
-from layerdiff.numerics.formats import Array
 from layerdiff.numerics.precision import Precision
-from layerdiff.trace.rows import row_choices
-from layerdiff.trace.trace import Record, Trace
+from layerdiff.trace.node_names import INPUT_NAMES, natural_key
+from layerdiff.trace.renaming import FUSED
+from layerdiff.trace.trace import Named, Record, Trace
 
-_INPUT_NAMES = ("tokens", "steps")
 _EXTRA_NAMES = ("token_probs", "next_token")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a node's values came from."""
+
+    strays: list[Stray]
+    basis: Basis
+    layout: str = ""
+    """In words, where it is not the usual one."""
+    error: float | None = None
+    """Relative, as matching measured it."""
+    followed: bool = False
+    """A later tensor was seen to follow from it."""
 
 
 @dataclass
@@ -30,211 +46,148 @@ class Binding:
     run: Run
     observed: dict[str, Observation] = field(default_factory=dict)
     """By node, in order of execution."""
+    sources: dict[str, Source] = field(default_factory=dict)
     extras: list[tuple[str, Record]] = field(default_factory=list)
     """Records with a known meaning that are not the values of a node."""
-    left_out: dict[str, str] = field(default_factory=dict)
-    """The engine's names for what could not be bound, with the reason."""
+    left_out: dict[Stray, Leftover] = field(default_factory=dict)
     precision: Precision | None = None
     notes: list[str] = field(default_factory=list)
     changes: Changes = field(default_factory=dict)
     """What the dialect knows this engine to do in another right way."""
 
+    def without(self, nodes: Mapping[str, Leftover]) -> "Binding":
+        left_out = {stray: why for name, why in nodes.items() for stray in self.sources[name].strays}
+        return replace(self._dropping(nodes), left_out=self.left_out | left_out)
 
-@dataclass(frozen=True)
-class _Piece:
-    rows: Array
-    columns: int
-    read: Callable[[Array], Array]
-    """Gives `[indices, at least the columns]`, for ascending indices into `rows`."""
+    def matched_again(self, nodes: Collection[str], model: Model) -> "Binding":
+        """With the tensors of these nodes paired by value. Those that find no other place keep their names."""
+        nodes = {*nodes, *(name for name, source in self.sources.items() if source.basis not in ("name", "given"))}
+        strays = dict.fromkeys([*(stray for name in nodes for stray in self.sources[name].strays), *self.left_out])
+        binding = replace(self._dropping(nodes), left_out={})
+        _bind_by_value(binding, model, sorted(strays, key=lambda stray: stray.place))
+        for name in nodes - binding.observed.keys():
+            source = self.sources[name]
+            if source.basis in ("name", "given") and all(stray in binding.left_out for stray in source.strays):
+                binding.observed[name], binding.sources[name] = self.observed[name], source
+                binding.left_out = {stray: why for stray, why in binding.left_out.items() if stray not in source.strays}
+        return _in_order(binding, model)
 
-
-class _Misfit(Exception):
-    """A record whose shape its node cannot have."""
+    def _dropping(self, nodes: Collection[str]) -> "Binding":
+        observed = {name: each for name, each in self.observed.items() if name not in nodes}
+        return replace(self, observed=observed, sources={name: self.sources[name] for name in observed})
 
 
 def read_run(trace: Trace, model: Model) -> Run | None:
     """The tokens and calls that the trace itself holds."""
-    return _read_run(trace, translate(trace, model))
+    return recorded_run(trace, translate(trace, model).records)
 
 
 def bind(trace: Trace, model: Model, fallback: Run | None = None) -> Binding:
     translation = translate(trace, model)
-    run = _read_run(trace, translation) or fallback
+    records = translation.records if trace.calls or fallback else name_inputs(translation.records, model)
+    run = recorded_run(trace, records) or fallback
     if run is None or not len(run):
         raise InputError(
             f"{trace.origin} does not say which tokens the engine ran. "
             "Store their ids under the name `tokens`, or pass --tokens or --prompt."
         )
-    knows_calls = trace.calls or run.calls.any() or any(name == "steps" for name, _ in translation.records)
+    knows_calls = trace.calls or run.calls.any() or any(name == "steps" for name, _ in records)
     if fallback is not None and not knows_calls and np.array_equal(fallback.tokens, run.tokens):
         run = fallback
     model.check_input(run)
-    if len({record.sequence for _, record in translation.records}) > 1:
+    if len({record.sequence for _, record in records}) > 1:
         raise InputError(f"{trace.origin} holds several sequences. Record one sequence for each trace.")
 
     binding = Binding(run, precision=translation.precision, notes=list(translation.notes), changes=translation.changes)
-    by_node: dict[str, list[Record]] = defaultdict(list)
-    for name, record in translation.records:
+    model = replace(model, graph=model.graph.edited(binding.changes))
+    tensors: Named = []
+    for name, record in records:
         if name in _EXTRA_NAMES or name.startswith("weights.") or "statistics" in record.attributes:
             binding.extras.append((name, record))
-        elif name in model.graph:
-            by_node[name].append(record)
-        elif name not in _INPUT_NAMES:
-            binding.left_out[record.name] = "no node has this name"
-    misfits = []
-    for name in sorted(by_node, key=model.graph.order.__getitem__):
+        elif name not in INPUT_NAMES:
+            tensors.append((name, record))
+    if not trace.ordered:
+        tensors.sort(key=lambda each: natural_key(each[1].label or each[1].name))
+    beyond = [record for name, record in tensors if _is_past_last_layer(name, model)]
+    strays = [_stray(name, record, place, model, bool(beyond)) for place, (name, record) in enumerate(tensors)]
+    misfits = _bind_by_name(binding, model, strays)
+    bound = {stray for source in binding.sources.values() for stray in source.strays}
+    if len(bound) < len(strays):
+        _bind_by_value(binding, model, [stray for stray in strays if stray not in bound])
+    misfits = {stray: why for stray, why in misfits.items() if stray in binding.left_out}
+    binding.left_out |= {stray: Leftover(why, "unknown") for stray, why in misfits.items()}
+    _refuse_strangers(trace, model, binding, misfits, beyond)
+    return _in_order(binding, model)
+
+
+def _is_past_last_layer(name: str, model: Model) -> bool:
+    layer = name.split(".")[1] if name.startswith("layers.") else ""
+    return layer.isdecimal() and (layer_of(name) or 0) >= model.graph.layers
+
+
+def _stray(name: str, record: Record, place: int, model: Model, other_numbering: bool) -> Stray:
+    """Where layers are not counted as we count them, their names say nothing."""
+    claims = tuple(part.strip() for part in name.split(FUSED))
+    known = all(part in model.graph for part in claims)
+    if not known or (other_numbering and not record.label and name.startswith("layers.")):
+        return Stray(record, place)
+    return Stray(record, place, claims, firm=bool(record.label))
+
+
+def _bind_by_name(binding: Binding, model: Model, strays: Sequence[Stray]) -> dict[Stray, str]:
+    """Returns those whose shapes are not the usual ones for their names, with the reason."""
+    by_node = defaultdict(list)
+    for stray in strays:
+        if len(stray.claims) == 1:
+            by_node[stray.claims[0]].append(stray)
+    misfits: dict[Stray, str] = {}
+    for name, named in by_node.items():
         try:
-            binding.observed[name] = _observe(model, model.graph[name], by_node[name], run)
-        except _Misfit as misfit:
-            binding.left_out[by_node[name][0].name] = str(misfit)
-            misfits.append(f"{by_node[name][0].name}: {misfit}")
-    _refuse_strangers(trace, model, translation, binding, misfits)
-    return binding
+            binding.observed[name] = observe(model, model.graph[name], [each.record for each in named], binding.run)
+            binding.sources[name] = Source(named, "given" if named[0].firm else "name")
+        except Misfit as misfit:
+            misfits |= dict.fromkeys(named, str(misfit))
+    return misfits
+
+
+def _bind_by_value(binding: Binding, model: Model, strays: Sequence[Stray]) -> None:
+    held = {name: (each, binding.sources[name].strays[0].place) for name, each in binding.observed.items()}
+    matching = match(model, binding.run, strays, held)
+    for name, pair in matching.pairs.items():
+        views = sorted(pair.views, key=lambda view: view.rows[0])
+        own = [stray for view in views for stray in view.series]
+        records = [record for view in views for record in view.records()]
+        basis: Basis = "given" if own[0].firm else "name" if name in own[0].claims else pair.basis
+        binding.observed[name] = observe(model, model.graph[name], records, binding.run)
+        binding.sources[name] = Source(own, basis, views[0].layout.describe(), pair.error, name in matching.followed)
+    binding.left_out |= matching.left
+
+
+def _in_order(binding: Binding, model: Model) -> Binding:
+    names = sorted(binding.observed, key=model.graph.order.__getitem__)
+    return replace(binding, observed={name: binding.observed[name] for name in names})
 
 
 def _refuse_strangers(
-    trace: Trace, model: Model, translation: Translation, binding: Binding, misfits: list[str]
+    trace: Trace, model: Model, binding: Binding, misfits: Mapping[Stray, str], beyond: Sequence[Record]
 ) -> None:
-    advice = "Pass the model and the tokens that the engine ran."
-    if len(misfits) > len(binding.observed):
+    reasons = {stray.record.name: why for stray, why in misfits.items()}
+    if len(reasons) > len(binding.observed):
+        name, why = next(iter(reasons.items()))
         raise InputError(
-            f"{trace.origin} does not fit {model.name} on {len(binding.run)} tokens ({misfits[0]}). {advice}"
+            f"{trace.origin} does not fit {model.name} on {len(binding.run)} tokens ({name}: {why}). "
+            "Pass the model and the tokens that the engine ran."
         )
-    for name, _ in translation.records:
-        layer = name.split(".")[1] if name.startswith("layers.") else ""
-        if layer.isdecimal() and (layer_of(name) or 0) >= model.graph.layers:
-            raise InputError(
-                f"{trace.origin} has {name}, but the layers of {model.name} are 0 to {model.graph.layers - 1}. "
-                "Pass the model that the engine ran, and count layers from 0."
-            )
-    if binding.left_out and not binding.observed and not binding.extras:
+    left_out = list(dict.fromkeys(stray.record.name for stray in binding.left_out))
+    if 2 * len({record.name for record in beyond}.intersection(left_out)) > len({record.name for record in beyond}):
         raise InputError(
-            f"{trace.origin} has no tensor with a known name (it has {', '.join(list(binding.left_out)[:4])}). "
-            "Use node names such as embed, layers.0.out and logits."
+            f"{trace.origin} has {beyond[0].name}, but the layers of {model.name} are 0 to {model.graph.layers - 1}. "
+            "Pass the model that the engine ran."
         )
-
-
-def _read_run(trace: Trace, translation: Translation) -> Run | None:
-    if trace.calls:
-        return Run.from_calls(trace.calls)
-    tokens, steps = (
-        [_whole_numbers(record, trace) for name, record in translation.records if name == wanted]
-        for wanted in _INPUT_NAMES
-    )
-    if not tokens:
-        return None
-    run = Run.from_calls([part.tolist() for part in tokens])
-    if not steps:
-        return run
-    calls = np.concatenate(steps)
-    if len(calls) != len(run) or (np.diff(calls) < 0).any():
-        raise InputError(f"{trace.origin}: `steps` must give each of the {len(run)} tokens its call's index, in order.")
-    return Run(run.tokens, np.unique(calls, return_inverse=True)[1])
-
-
-def _whole_numbers(record: Record, trace: Trace) -> Array:
-    values = record.load()
-    if sum(size > 1 for size in record.shape) > 1:
-        raise InputError(f"{trace.origin}: `{record.name}` holds a batch. Record one sequence for each trace.")
-    if not (np.abs(values) < 2**31).all() or (values != np.rint(values)).any():
-        raise InputError(f"{trace.origin}: `{record.name}` holds values that are not ids. Store them as integers.")
-    return values.reshape(-1).astype(np.int64)
-
-
-def _observe(model: Model, node: Node, records: list[Record], run: Run) -> Observation:
-    if not all("float" in record.type for record in records):
-        raise _Misfit(f"it has type {records[0].type}")
-    pieces = []
-    for index, record in enumerate(records):
-        choices = row_choices(record, index, len(records), run)
-        if not choices:
-            raise _Misfit(f"it lies outside the input's {len(run)} tokens and {len(run.call_lengths)} calls")
-        of_one_call = record.call is not None or len(records) > 1
-        if math.prod(record.shape):
-            pieces.append((_row_piece if node.width else _attention_piece)(node, record, choices, of_one_call, run))
-    if not pieces:
-        raise _Misfit("it is empty")
-    rows, order = np.unique(np.concatenate([piece.rows for piece in pieces]), return_index=True)
-    if len(rows) < sum(len(piece.rows) for piece in pieces):
-        raise _Misfit("it was recorded more than once for the same token")
-    columns = min(piece.columns for piece in pieces)
-    in_order = bool((np.diff(order) > 0).all())
-    starts = np.cumsum([0, *(len(piece.rows) for piece in pieces)])
-
-    def read(indices: Array) -> Array:
-        places = indices if in_order else np.sort(order[indices])
-        cuts = np.searchsorted(places, starts).tolist()
-        parts = [
-            piece.read(places[first:stop] - start)[:, :columns]
-            for piece, start, first, stop in zip(pieces, starts, cuts, cuts[1:], strict=False)
-            if first < stop
-        ]
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return values if in_order else values[np.searchsorted(places, order[indices])]
-
-    step = max(record.step for record in records)
-    observation = Observation(node, records[0].name, records[0].type, rows, columns, read, step, records=records)
-    softmax = model.graph.sibling(node, "probs")
-    if softmax and isinstance(softmax.operation, Softmax):
-        observation.window = softmax.operation.window
-    return observation
-
-
-def _row_piece(node: Node, record: Record, choices: list[Array], of_one_call: bool, run: Run) -> _Piece:
-    if record.shape == (len(choices[0]), node.width):
-        return _Piece(choices[0], node.width, lambda indices: record.take(1, record.shape[0], indices)[0])
-    counts = [len(rows) for rows in choices]
-    if node.role.endswith("_cache") and of_one_call and record.positions is None:
-        # The whole cache, or its window: the call's own rows are the last ones.
-        counts += range(int(choices[0][-1]) + 1, counts[0], -1)
-        choices += choices[:1] * (len(counts) - len(choices))
-    shape = [size for size in record.shape if size > 1] or [1]
-    size = math.prod(shape)
-    head_size = node.width // node.heads if node.heads else 0
-
-    def piece(rows: Array, count: int, heads_first: bool = False) -> _Piece:
-        def read(indices: Array) -> Array:
-            values = record.take(node.heads if heads_first else 1, count, indices + count - len(rows))
-            return values.swapaxes(0, 1).reshape(len(indices), -1)
-
-        return _Piece(rows, min(size // count, node.width), read)
-
-    fitting = list(zip(choices, counts, strict=True))
-    for rows, count in fitting:
-        if size == count * node.width and shape in ([size], [count, node.width], [count, node.heads, head_size]):
-            return piece(rows, count)
-        if count == 1 and shape == [node.heads, head_size]:
-            return piece(rows, count)
-        if shape == [node.heads, count, head_size]:
-            return piece(rows, count, heads_first=True)
-    if len(record.shape) == 2 and record.shape[1] == 1:
-        shape = list(record.shape)
-    for rows, count in fitting:
-        columns = size // count
-        # A padded vocabulary is at most a little wider.
-        fits = columns < node.width or (node.role == "logits" and columns <= node.width + 1024)
-        if fits and shape == ([size] if count == 1 else [count, columns]):
-            return piece(rows, count)
-    raise _Misfit(f"its shape is {list(record.shape)}, where [{counts[0]}, {node.width}] is expected")
-
-
-def _attention_piece(node: Node, record: Record, choices: list[Array], of_one_call: bool, run: Run) -> _Piece:
-    keys = record.shape[-1] if record.shape else 0
-    for rows in choices:
-        leading = [size for size in record.shape[:-1] if size > 1]
-        if leading == [size for size in (node.heads, len(rows)) if size > 1]:
-            break
-    else:
-        raise _Misfit(f"its shape is {list(record.shape)}, where [{node.heads}, {len(choices[0])}, keys] is expected")
-    # A sliding cache holds only the most recent keys.
-    first = max(int(rows.max()) + 1 - keys, 0)
-    if first and not of_one_call:
-        raise _Misfit(f"it has {keys} keys for {len(run)} tokens")
-
-    def read(indices: Array) -> Array:
-        values = record.take(node.heads, len(rows), indices)[..., : len(run)]
-        whole = np.full((len(indices), node.heads, len(run)), -np.inf if node.role == "scores" else 0, np.float32)
-        whole[..., first : first + values.shape[-1]] = values.swapaxes(0, 1)
-        return whole.reshape(len(indices), -1)
-
-    return _Piece(rows, node.heads * len(run), read)
+    suspects = any(why.standing == "suspect" for why in binding.left_out.values())
+    if left_out and not binding.observed and not binding.extras and not suspects:
+        raise InputError(
+            f"No tensor of {trace.origin} has the name or the values of a node of {model.name} (it has "
+            f"{', '.join(left_out[:4])}). Pass the model and the tokens that the engine ran, or use node names such as "
+            "embed, layers.0.out and logits."
+        )

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,9 +24,12 @@ from layerdiff.analysis.formats_in_use import learn_precision
 from layerdiff.analysis.gaps import describe_run, list_gaps
 from layerdiff.analysis.hidden_rounding import HiddenRounding
 from layerdiff.analysis.judge import Comparison
+from layerdiff.analysis.matching.account import account_for
+from layerdiff.analysis.matching.review import judge_soundly
 from layerdiff.analysis.parts import judge_all
 from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
 from layerdiff.analysis.side_checks import check_extras, screen
+from layerdiff.analysis.side_checks.result import SideResult
 from layerdiff.analysis.table import node_table
 from layerdiff.finding import Finding, Report, Verdict
 from layerdiff.graph.operations import Linear
@@ -55,6 +58,15 @@ class Examination:
     """The same, with every fault that was found."""
 
 
+class _FirstLook(NamedTuple):
+    """Every node that the capture can be trusted for, judged once."""
+
+    binding: Binding
+    capture: SideResult
+    replay: Replay
+    results: dict[str, Comparison]
+
+
 def check_trace(trace: Trace, model: Model, **options: Any) -> Report:
     """The report of `examine`."""
     return examine(trace, model, **options).report
@@ -74,18 +86,22 @@ def examine(
 ) -> Examination:
     """`run` stands in where the trace has no tokens, `budget` limits the cause search in seconds, and `crash` says
     how the engine died, if it did. `rounding` is what the engine may do, where the trace cannot show that."""
+    declared = precision or trace.metadata.get("precision")
+
+    def first_look(binding: Binding) -> _FirstLook:
+        capture = screen(binding, model)
+        observed = {name: each for name, each in binding.observed.items() if name not in capture.distrusted}
+        allowed = learn_precision(replace(binding, observed=observed), model, declared)
+        replay = follow_shift(Replay(model.graph, model.store, binding.run, observed, allowed), capture.notes)
+        return _FirstLook(binding, capture, *_sweep(replay, binding, cluster, progress))
+
     binding = bind(trace, model, run)
     binding.precision = rounding or binding.precision
     model = replace(model, graph=model.graph.edited(binding.changes))
-    capture = screen(binding, model)
-    observed = {name: each for name, each in binding.observed.items() if name not in capture.distrusted}
-    declared = precision or trace.metadata.get("precision")
-    allowed = learn_precision(replace(binding, observed=observed), model, declared)
-    notes = [*binding.notes, *capture.notes]
-
     started = time.monotonic()
-    replay = follow_shift(Replay(model.graph, model.store, binding.run, observed, allowed), notes)
-    replay, results = _sweep(replay, binding, cluster, progress)
+    binding, capture, replay, results = judge_soundly(binding, model, first_look)
+    observed, account = dict(replay.observed), account_for(binding)
+    notes = [*binding.notes, *account.notes, *capture.notes]
     if budget is None:
         budget = max(_LEAST_BUDGET, _BUDGET_IN_SWEEPS * (time.monotonic() - started))
     hidden = HiddenRounding(declared=bool(precision))
@@ -120,8 +136,7 @@ def examine(
     if spoilt - blamed and not findings:
         first = min(spoilt, key=model.graph.order.__getitem__)
         doubts.append(f"The engine and the reference both give NaN or infinity at {first}. Check the model file.")
-    if len(binding.left_out) > len(binding.observed) + len(binding.extras):
-        doubts.append("Most of the trace could not be bound to the model's nodes.")
+    doubts += account.doubts
     if checked <= ("embed" in results):
         doubts.append("Nothing beyond the embedding could be judged.")
     verdict: Verdict = "diverges" if findings else "inconclusive" if doubts else "agrees"
@@ -135,7 +150,7 @@ def examine(
         [*notes, *hidden.notes, *extras.notes],
         [
             *doubts,
-            *list_gaps(replay, binding, [name for name in results if name in unjudged]),
+            *list_gaps(replay, account.gaps, [name for name in results if name in unjudged]),
             *capture.gaps,
             *extras.gaps,
         ],
@@ -144,6 +159,8 @@ def examine(
         str(replay.precision),
         binding.run.tokens.tolist(),
         binding.run.call_lengths.tolist(),
+        pairing=account.pairing,
+        names=account.names,
     )
     return Examination(report, investigation.reference, replay)
 

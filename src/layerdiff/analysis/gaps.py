@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from layerdiff.analysis.binding import Binding
 from layerdiff.analysis.replay import Replay
 from layerdiff.graph.attention import Softmax
 from layerdiff.graph.batch import BatchedRun
@@ -20,16 +19,8 @@ def describe_run(replay: Replay) -> str:
     return f"{tokens} ({len(run) - decoded} prefill, {decoded} decode)" if decoded else tokens
 
 
-def list_gaps(replay: Replay, binding: Binding, unjudged: Collection[str]) -> list[str]:
-    gaps = [_input_gap(replay)]
-    reasons: dict[str, list[str]] = {}
-    for name, reason in binding.left_out.items():
-        reasons.setdefault(reason, []).append(name)
-    gaps += [f"Left out, because {reason}: {some(names)}." for reason, names in list(reasons.items())[:5]]
-    if len(reasons) > 5:
-        gaps.append(
-            f"Left out for other reasons: {some([name for names in list(reasons.values())[5:] for name in names])}."
-        )
+def list_gaps(replay: Replay, left_out: list[str], unjudged: Collection[str]) -> list[str]:
+    gaps = [_input_gap(replay), *left_out]
     if unjudged:
         gaps.append(f"Not judged, because their inputs are spoilt and not captured in full: {some(list(unjudged))}.")
     if replay.observed:

@@ -30,7 +30,8 @@ from layerdiff.models.files import open_files
 from layerdiff.models.model import Model, ModelSource, load_model
 from layerdiff.numerics.formats import format_named
 from layerdiff.progress import Progress, silent
-from layerdiff.report.files import ReportPaths, check_report_paths, needs_detail, read_report
+from layerdiff.report.files import ReportPaths, check_report_paths, needs_detail, read_report, write_whole
+from layerdiff.report.names_file import to_toml
 from layerdiff.report.provenance import git_commit, stamp
 from layerdiff.report.result import Result
 from layerdiff.trace.reading import TraceSource, read_ranks, read_trace
@@ -48,6 +49,7 @@ def check(
     prompt: str | None = None,
     length: int | None = None,
     names: Names = None,
+    save_names: str | os.PathLike[str] | None = None,
     precision: str | None = None,
     budget: float | None = None,
     cluster: str | None = None,
@@ -78,6 +80,7 @@ def check(
         raise InputError("No model was given. Pass --model with a Hugging Face id, a model folder or a GGUF file.")
     # Whatever can be refused is refused before the engine runs.
     paths = check_report_paths(report)
+    names_paths = check_report_paths(save_names, (".toml",))
     allowed = read_allowed(allow)
     earlier = baseline if baseline is None or isinstance(baseline, Report) else read_report(baseline)
     repro_folder = None if repro is None else check_repro_folder(repro)
@@ -177,6 +180,8 @@ def check(
         found = with_baseline(found, earlier, "the baseline" if baseline is earlier else str(baseline))
     result = Result.of(replace(found, provenance=provenance))
     result.save(paths)
+    for path in names_paths:
+        write_whole(path, to_toml(result))
     return result
 
 

@@ -9,6 +9,6 @@ NamesOption = Annotated[
     typer.Option(
         "--names",
         metavar="LABEL=NODE",
-        help="Map your labels to nodes, as in 'blk{N}=layers.{N}.out', or give a JSON file of such pairs. Repeatable.",
+        help="Map your labels to nodes, as in 'blk{N}=layers.{N}.out', or give a TOML file of such pairs. Repeatable.",
     ),
 ]

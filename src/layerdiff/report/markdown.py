@@ -14,6 +14,7 @@ from layerdiff.report.explanation import (
     particulars,
     progress_made,
 )
+from layerdiff.report.pairing import PAIRING_COLUMNS, pairing_rows
 from layerdiff.report.text import figure, printable
 
 # An underscore between letters or digits is not markup, and node names are full of them.
@@ -38,6 +39,7 @@ def to_markdown(report: Report) -> str:
         ("Notes", bulleted(report.notes)),
         ("Not checked", bulleted(report.gaps)),
         ("Input", labelled(facts(report))),
+        ("Pairing", table(PAIRING_COLUMNS, pairing_rows(report))),
         ("Nodes", table(_NODE_COLUMNS, map(_node_row, report.nodes))),
     ):
         blocks += [f"## {title}", body] if body else []

@@ -32,6 +32,8 @@ class Record:
     """For values that were printed, the size of the last digit."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the engine said. `cut`: rows hold their first values only. `statistics`: what each value is."""
+    label: str = ""
+    """The engine's name for it, where `name` is from the user's map."""
 
     @classmethod
     def holding(cls, name: str, values: Array, **fields: Any) -> "Record":

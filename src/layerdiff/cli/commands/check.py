@@ -56,6 +56,9 @@ def command(
     prompt: PromptOption = None,
     length: LengthOption = None,
     names: NamesOption = None,
+    save_names: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="Save how tensors were paired with nodes, for --names.")
+    ] = None,
     precision: Annotated[
         str | None, typer.Option(metavar="TYPE", help="The engine's working type, if the trace misleads: f16, bf16…")
     ] = None,
@@ -95,6 +98,7 @@ def command(
             prompt=prompt,
             length=length,
             names=names,
+            save_names=save_names,
             precision=precision,
             budget=budget,
             original=original,

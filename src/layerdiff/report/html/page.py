@@ -13,6 +13,7 @@ from layerdiff.finding import Report
 from layerdiff.report import explanation
 from layerdiff.report.html.node_map import SHADES, lay_out
 from layerdiff.report.html.plots import plot_data
+from layerdiff.report.pairing import PAIRING_COLUMNS, pairing_rows
 from layerdiff.report.text import printable
 from layerdiff.report.trace_results import Listing
 
@@ -38,6 +39,7 @@ def render(report: Report) -> str:
         shades=SHADES,
         node_indices={node.name: index for index, node in enumerate(report.nodes)},
         tables=list(tables(True)) if tables else [],
+        pairing=[PAIRING_COLUMNS, *pairing_rows(report)],
         style=_own("page.css"),
         script=_own("page.js"),
         data=plotted and _packed(json.dumps(data, separators=(",", ":"), allow_nan=False).encode()),

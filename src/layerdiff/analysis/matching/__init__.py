@@ -1,0 +1,1 @@
+"""Pairs tensors of unknown names with nodes, by value."""

@@ -1,0 +1,186 @@
+"""Finds the views that are like some values, from a small sample of each.
+
+Evidence is the mean, over the sampled rows, of minus the logarithm of the relative error. It is 0 for unrelated values,
+and a row that a fault spares counts for much. Half of it ignores each row's scale.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import groupby
+
+import numpy as np
+
+from layerdiff.analysis.matching.series import Stray
+from layerdiff.analysis.matching.views import View, other_orders
+from layerdiff.graph.node import Graph, Node
+from layerdiff.numerics.formats import BFLOAT16, Array
+
+EARLY_ROWS = 4
+_SPREAD_ROWS = 4
+_COLUMNS = 48
+_SAMPLED_HEADS, _RECENT_KEYS = 8, 6
+
+
+@dataclass(frozen=True)
+class Fits:
+    views: Array
+    """Indices into the index's views."""
+    evidence: Array
+    """`[lanes, views]`"""
+    early: Array
+    """`[lanes, views]`, the relative error of the first rows."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Samples of views that have the same rows and columns."""
+
+    example: View
+    members: Array
+    rows: Array
+    samples: Array
+    """`[rows, columns, views]`"""
+
+    @cached_property
+    def squares(self) -> Array:
+        return self.samples * self.samples
+
+    def compare(self, values: Array, floor: float) -> Fits | None:
+        """With a node's leading rows `[lanes, rows, width]`. Errors below `floor` are all alike."""
+        count = int(np.searchsorted(self.rows, values.shape[1]))
+        if not count:
+            return None
+        columns = _sampled_columns(self.example, self.rows[:count], values.shape[1])
+        columns = columns if self.example.order is None else self.example.order[columns]
+        expected = _finite(values[:, self.rows[:count, None], columns].swapaxes(0, 1))
+        # One huge channel would make all of the residual stream look alike.
+        sizes = np.abs(expected)
+        ranked = np.sort(sizes)
+        usual = np.maximum(ranked[..., [sizes.shape[-1] * 3 // 4]], 1e-4 * ranked[..., -1:]) + 1e-40
+        weights = np.maximum(sizes, usual) ** -2
+        weighted = weights * expected
+        theirs = np.vecdot(weighted, expected)[..., None] + 1e-30
+        shared, own = weighted @ self.samples[:count], weights @ self.squares[:count]
+        plain = np.where(theirs > 1e-20, (own - 2 * shared) / theirs + 1, 1).clip(floor**2, 1)
+        turned = (1 - shared.clip(0) ** 2 / (own * theirs + 1e-30)).clip(floor**2, 1)
+        return Fits(self.members, np.log(plain * turned).mean(axis=0) / -4, np.sqrt(plain[:EARLY_ROWS].mean(axis=0)))
+
+
+class Index:
+    """Views, and which of them are still free."""
+
+    def __init__(self, views: Sequence[View], graph: Graph, stop: int) -> None:
+        """Only rows before `stop` are looked at."""
+        self.views = [view for view in views if view.rows[0] < stop]
+        self._orders = dict(other_orders(graph))
+        self._tables = list(_tables(self.views, stop))
+        self._add_other_orders(graph)
+        self._for_form: dict[object, list[Table]] = {}
+        self.of_stray: dict[Stray, list[int]] = defaultdict(list)
+        for number, view in enumerate(self.views):
+            for stray in view.series:
+                self.of_stray[stray].append(number)
+        self._takers = np.zeros(len(self.views), int)
+
+    @property
+    def free(self) -> Array:
+        free: Array = self._takers == 0
+        return free
+
+    @cached_property
+    def coarse(self) -> bool:
+        """Whether the engine seems to work in bfloat16."""
+        samples = [each.astype(np.float32) for table in self._tables for each in table.samples[-1].T[:32].copy()]
+        return 4 * sum(BFLOAT16.holds(each) for each in samples) > len(samples)
+
+    def rivals(self, view: View) -> list[int]:
+        """The views that cannot be right if this one is, itself among them."""
+        sharing = {number for stray in view.series for number in self.of_stray.get(stray, ())}
+        return [number for number in sharing if view.overlaps(self.views[number])]
+
+    def take(self, view: View, times: int = 1) -> None:
+        self._takers[self.rivals(view)] += times
+
+    def candidates(self, node: Node) -> list[int]:
+        """The free views that fit a node."""
+        members = [table.members[self._takers[table.members] == 0] for table in self._fitting(node)]
+        return np.concatenate(members).tolist() if members else []
+
+    def compare(self, node: Node, values: Array, floor: float) -> Fits:
+        """The free views that fit a node, with its leading rows `[lanes, rows, width]`."""
+        tables = (table for table in self._fitting(node) if not self._takers[table.members].all())
+        found = [fits for table in tables if (fits := table.compare(values, floor))]
+        if not found:
+            return Fits(np.zeros(0, int), np.zeros((len(values), 0)), np.zeros((len(values), 0)))
+        views = np.concatenate([each.views for each in found])
+        free = self._takers[views] == 0
+        evidence, early = (np.hstack(each) for each in zip(*((f.evidence, f.early) for f in found), strict=True))
+        return Fits(views[free], evidence[:, free], early[:, free])
+
+    def _fitting(self, node: Node) -> list[Table]:
+        order = self._orders.get(node.name)
+        key = node.width, node.heads, id(order)
+        if key not in self._for_form:
+            self._for_form[key] = [
+                table
+                for table in self._tables
+                if table.example.layout.fits(node) and (table.example.order is None or table.example.order is order)
+            ]
+        return self._for_form[key]
+
+    def _add_other_orders(self, graph: Graph) -> None:
+        plain = list(self._tables)
+        for name, order in {id(order): (name, order) for name, order in self._orders.items()}.values():
+            for table in plain:
+                if table.example.layout.fits(graph[name]):
+                    members = len(self.views) + np.arange(len(table.members))
+                    self.views += [replace(self.views[number], order=order) for number in table.members]
+                    self._tables.append(replace(table, example=self.views[-1], members=members))
+
+
+def table_of(view: View, stop: int) -> Table | None:
+    return next(_tables([view], stop)) if view.rows[0] < stop else None
+
+
+def _tables(views: Sequence[View], stop: int) -> Iterator[Table]:
+    groups: dict[object, list[tuple[int, Array]]] = defaultdict(list)
+    rows_of = cache(lambda layout: _sampled_rows(layout.placement.rows, stop, skip_first=not layout.width))
+    for _, same in groupby(enumerate(views), lambda each: each[1].series):
+        load = cache(lambda stray: stray.record.load())
+        for number, view in same:
+            layout, rows = view.layout, rows_of(view.layout)
+            sample = np.take_along_axis(view.read(rows, stop, load), _sampled_columns(view, rows, stop), axis=1)
+            key = layout.width or -layout.heads, layout.may_be_cut, rows.tobytes()
+            groups[key].append((number, sample))
+    for group in groups.values():
+        members, samples = zip(*group, strict=True)
+        example = views[members[0]]
+        yield Table(example, np.array(members), rows_of(example.layout), _finite(np.stack(samples, axis=-1)))
+
+
+def _sampled_rows(rows: Array, stop: int, skip_first: bool) -> Array:
+    """The first rows, and some more. The first token's only probability is 1 in every layer, and tells nothing."""
+    rows = rows[rows < stop]
+    rows = rows[1:] if skip_first and len(rows) > 1 and not rows[0] else rows
+    return np.union1d(rows[:EARLY_ROWS], rows[(len(rows) - 1) * np.arange(1, _SPREAD_ROWS + 1) // _SPREAD_ROWS])
+
+
+def _sampled_columns(view: View, rows: Array, keys: int) -> Array:
+    """`[rows or 1, columns]`. Of scores and probabilities the most recent keys, which no mask hides."""
+    if view.layout.width:
+        return _spread(view.layout.width, _COLUMNS)[None]
+    recent = (rows[:, None] - np.arange(_RECENT_KEYS)) % (rows[:, None] + 1)
+    columns: Array = _spread(view.layout.heads, _SAMPLED_HEADS)[:, None] * keys + recent[:, None]
+    return columns.reshape(len(rows), -1)
+
+
+@cache
+def _spread(size: int, count: int) -> Array:
+    """Irregular, since even steps could meet the same place in every head."""
+    return np.sort(np.random.default_rng(0).permutation(size)[:count])
+
+
+def _finite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0).astype(np.float64)
