@@ -15,6 +15,7 @@ import torch
 
 import layerdiff
 from dump_writers import WRITERS
+from engines.tiny_tokenizer import with_tokenizer
 from fuzzing.targets import CALLS, OTHER_TARGETS, build_targets, small_model
 from fuzzing.trials import capped, run_trial
 from layerdiff import limits
@@ -210,6 +211,22 @@ def test_the_folder_of_keep_stands_for_its_trace_and_not_its_log(name, tmp_path)
     written(tmp_path / "engine.log", "logits: 0.1 0.2 0.3\n")
     layerdiff.convert({"embed": np.ones(4)}, tmp_path / name)
     assert layerdiff.read_trace(tmp_path).records[0].name == "embed"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAA"}},
+        {"normalizer": {"type": "Replace", "pattern": {"Regex": r"(.*.*)*(.+)+\1\2\d{9}"}, "content": ""}},
+        {"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "absent"}},
+    ],
+    ids=["panic in loading", "endless pattern", "error in use"],
+)
+def test_a_tokenizer_that_fails_is_not_taken_for_a_divergence(change, cli, model, tmp_path):
+    path = with_tokenizer(model, tmp_path) / "tokenizer.json"
+    written(path, json.dumps(json.loads(path.read_bytes()) | change))
+    outcome = cli("check", "--model", tmp_path, "--prompt", "some words", "--", "true")
+    assert outcome.status == 2 and "tokenizer.json is cut short or damaged" in outcome.err
 
 
 def test_odd_paths(cli, model):

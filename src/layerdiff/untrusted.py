@@ -20,15 +20,16 @@ _LARGEST_TENSOR = 1 << 48
 def parsing(origin: object, kind: str, advice: str = "Write or copy it again.") -> Iterator[None]:
     """Turns whatever the block raises into a refusal of `origin`, so it must hold nothing but parsing.
 
-    No list of exceptions would do: on damaged bytes, NumPy, zipfile and PyTorch raise almost any.
+    No list of exceptions would do. On damaged bytes NumPy, zipfile and PyTorch raise almost any, and a library in Rust
+    panics, which is not even an `Exception`.
     """
     try:
         yield
-    except InputError:
+    except (InputError, KeyboardInterrupt, SystemExit, GeneratorExit):
         raise
     except MemoryError:
         raise InputError(f"{origin} does not fit in memory. If it is not that large, it is damaged. {advice}") from None
-    except Exception as error:
+    except BaseException as error:
         if isinstance(error, OSError) and error.filename:
             raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check the path.") from error
         if _is_lfs_pointer(origin):

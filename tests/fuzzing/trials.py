@@ -12,7 +12,7 @@ import layerdiff
 from fuzzing.damage import damaged
 
 
-class Overrun(BaseException):
+class Overrun(KeyboardInterrupt):
     """No handler in layerdiff may take it for damage."""
 
 
@@ -62,7 +62,9 @@ def run_trial(target, seed):
         if not named or "fit in memory" in message:
             return Trial("failed", f"{victim.name} was refused with: {message}")
         return Trial("refused", message)
-    except (Exception, Overrun) as error:
+    except BaseException as error:
+        if type(error) is KeyboardInterrupt:
+            raise
         return Trial("failed", "".join(traceback.format_exception(error, limit=-3)))
     finally:
         victim.write_bytes(good)

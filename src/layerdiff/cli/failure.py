@@ -31,7 +31,7 @@ def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         try:
             return function(*arguments, **options)
-        except (typer.Exit, typer.BadParameter):
+        except (typer.Exit, typer.BadParameter, SystemExit):
             raise
         except (KeyboardInterrupt, typer.Abort):
             sys.exit(INTERRUPTED)
@@ -45,7 +45,7 @@ def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
             _fail(f"{cause}. Check the path, its permissions and the free space.", BAD_INPUT)
         except MemoryError:
             _fail("Out of memory. Use a shorter input, or record fewer tensors.", BAD_INPUT)
-        except Exception:
+        except BaseException:  # a panic in a library is no Exception
             message = "layerdiff itself failed, which says nothing about the engine. Please report this."
             _fail(message, INTERNAL_ERROR, traceback.format_exc())
 

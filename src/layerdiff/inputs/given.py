@@ -13,6 +13,7 @@ from layerdiff.graph.run import Run
 from layerdiff.inputs.default import default_run
 from layerdiff.models.model import Model
 from layerdiff.models.tokenizer import load_tokenizer
+from layerdiff.untrusted import parsing
 
 Tokens = Any
 """Ids as text (`"1,2,3;4"`), as a sequence or array, or as one sequence for each forward call."""
@@ -83,7 +84,8 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, framed: bool = True) -> lis
     """`framed` adds BOS where the model wants it."""
     if re.search("[\ud800-\udfff]", prompt):  # how Python hands over bytes that are not UTF-8
         raise InputError("--prompt is not valid UTF-8. Correct it, or give ids with --tokens.")
-    ids: list[int] = tokenizer.encode(prompt, add_special_tokens=framed).ids
+    with parsing("The model's tokenizer", "fit for this prompt", "Give ids with --tokens."):
+        ids: list[int] = tokenizer.encode(prompt, add_special_tokens=framed).ids
     if not ids:
         raise InputError("--prompt is empty. Give some text, or leave it out.")
     return ids

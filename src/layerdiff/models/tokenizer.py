@@ -6,6 +6,10 @@ from tokenizers.processors import TemplateProcessing
 from layerdiff.errors import InputError
 from layerdiff.models.files import ModelFiles, read_json
 from layerdiff.models.gguf_tokenizer import gguf_tokenizer
+from layerdiff.untrusted import parsing, read_whole
+
+# The library finds most defects of a file only when it is used.
+_TRIAL = "Zürich's 42 brass keys weigh 3.14 kg, or so she wrote from 東京 in a letter of several pages.\n\t🙂"
 
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer:
@@ -16,12 +20,11 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer:
     path, settings_path = files.path / "tokenizer.json", files.path / "tokenizer_config.json"
     if not path.is_file():
         raise InputError(f"{files.path} has no tokenizer.json. Add it, or give ids with --tokens.")
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise InputError(f"{path} cannot be read ({error}). Download it again, or give ids with --tokens.") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    with parsing(path, "a tokenizer that works", "Download it again, or give ids with --tokens."):
+        tokenizer = Tokenizer.from_buffer(read_whole(path))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.decode(tokenizer.encode(_TRIAL).ids)
     settings = read_json(settings_path) if settings_path.is_file() else {}
     # Some models ask for BOS in the settings alone.
     name = settings.get("bos_token")
