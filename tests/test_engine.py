@@ -80,7 +80,7 @@ def test_a_long_generation_leaves_a_trace_that_agrees(tiny_model, tmp_path):
     ("request_text", "nodes"),
     [
         ("rope_frequency.base:base=10000", {"q_rope", "k_rope", "k_cache", "attn"}),
-        ("norm.epsilon:epsilon=0.1;at=ffn_norm;layer=2", {"ffn_act"}),
+        ("norm.epsilon:epsilon=0.1;nodes=ffn_norm;layer=2", {"ffn_act"}),
         ("cache.lost", {"probs"}),
     ],
 )

@@ -1,5 +1,7 @@
 """From logits to text: the sampler, the bytes of tokens, and stop strings."""
 
+import shutil
+
 import numpy as np
 import pytest
 from scipy.stats import chisquare
@@ -9,6 +11,9 @@ import layerdiff
 from engines import gguf_files, tiny_tokenizer
 from layerdiff.engine.sampler import Choice, InferenceFailed, Sampler
 from layerdiff.engine.text_stream import TextStream
+from layerdiff.engine.token_faults import TOKEN_FAULTS
+from layerdiff.inputs.comparison import compare_tokens
+from layerdiff.models.gguf_tokenizer import gguf_tokenizer
 from layerdiff.models.token_bytes import token_bytes
 from layerdiff.numerics.sampling import Filters
 
@@ -100,6 +105,28 @@ def test_a_lone_gguf_file_gives_the_ids_the_text_and_the_chat_of_its_folder(fold
         assert engine.encode(chat) == original.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         assert "".join(text for texts in streamed(map(engine.spell, ids)) for text in texts) == HARD
         assert engine.end_ids == {original.eos_token_id}
+
+
+@pytest.mark.parametrize("fault", TOKEN_FAULTS)
+def test_a_planted_fault_of_tokenisation_is_the_one_that_check_names(fault, folder, tmp_path):
+    if fault in ("tokens.bos_missing", "tokens.bos_doubled"):
+        with pytest.raises(layerdiff.InputError, match="does not want BOS"):
+            layerdiff.load_engine(folder, fault=fault)
+        folder = shutil.copytree(folder, tmp_path / "model")
+        (folder / "tokenizer_config.json").write_text('{"bos_token": "<|start|>", "add_bos_token": true}')
+    right, wrong = (layerdiff.load_engine(folder, fault=each).encode("the model<|end|>") for each in (None, fault))
+    (finding,) = compare_tokens(layerdiff.load_model(folder), wrong, right, ("", ""))
+    assert [cause.id for cause in finding.causes] == [fault]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("tekken", ["a", "B", "'s", "1", "2", "3", "4"]), ("gpt-4o", ["a", "B's", "123", "4"])]
+)
+def test_newer_pre_tokenisers_cut_words_at_capitals(name, words):
+    values = {"model": "gpt2", "pre": name, "tokens": ["a"], "merges": [], "add_bos_token": False}
+    tokenizer, *_ = gguf_tokenizer({f"tokenizer.ggml.{key}": value for key, value in values.items()}, "")
+    found = [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str("aB's1234")]
+    assert found == words
 
 
 def test_sentencepiece_tokens_keep_their_spaces_and_bytes():

@@ -10,8 +10,11 @@ from layerdiff.engine.capture import Recording
 from layerdiff.engine.decoding import Decoding
 from layerdiff.engine.generation import Engine, Generation, Prompt
 from layerdiff.engine.loading import prepare
+from layerdiff.engine.token_faults import TOKEN_FAULTS, faulty_encoder
 from layerdiff.errors import InputError
-from layerdiff.models.model import ModelSource, load_model
+from layerdiff.models.architectures import build_graph
+from layerdiff.models.files import open_files
+from layerdiff.models.model import Model, ModelSource
 from layerdiff.trace.recorder import Recorder
 from layerdiff.untrusted import user_path
 
@@ -27,8 +30,13 @@ def load_engine(
 ) -> Engine:
     """Load a model once, for any number of calls of `generate` or of the result's own `stream`."""
     load_fault_files(faults)
-    loaded = load_model(model)
-    return Engine(loaded, *prepare(loaded, context=context, threads=threads, device=device, fault=fault))
+    if not isinstance(model, Model):  # `load_model` would turn to transformers for other architectures
+        files = open_files(model)
+        model = Model(str(model), files, build_graph(files))
+    if fault is not None and fault in TOKEN_FAULTS:
+        encoder = faulty_encoder(model, fault)
+        return Engine(model, prepare(model, context=context, threads=threads, device=device)[0], fault, encoder)
+    return Engine(model, *prepare(model, context=context, threads=threads, device=device, fault=fault))
 
 
 def generate(

@@ -13,6 +13,7 @@ from layerdiff.engine.backend import Backend
 from layerdiff.engine.decoding import Decoding
 from layerdiff.engine.sampler import Choice, Sampler, scored
 from layerdiff.engine.text_stream import TextStream, Token
+from layerdiff.engine.token_faults import Encoder
 from layerdiff.errors import InputError
 from layerdiff.graph.run import Run
 from layerdiff.inputs.given import encode_prompt, parse_tokens
@@ -34,10 +35,11 @@ _TURN_ENDS = {"<|im_end|>", "<end_of_turn>", "<|eot_id|>", "<|end|>"}
 class Engine:
     """It has one KV cache, so a generation that starts ends the one before."""
 
-    def __init__(self, model: Model, backend: Backend, planted: str = "") -> None:
+    def __init__(self, model: Model, backend: Backend, planted: str = "", encoder: Encoder | None = None) -> None:
         self.model, self.backend = model, backend
         self.planted = planted
         """The fault that it runs with, in words."""
+        self._encoder = encoder
         self._tokenizer = find_tokenizer(model.files)
         self.spell = token_bytes(self._tokenizer) if self._tokenizer else lambda token: b"%d " % token
         """Gives a token's bytes. Without a tokenizer, those are its id and a space."""
@@ -71,6 +73,8 @@ class Engine:
         return ids
 
     def _encode_text(self, text: str, framed: bool) -> list[int]:
+        if self._encoder:
+            return self._encoder(text, framed)
         return encode_prompt(self._tokenizer or load_tokenizer(self.model.files), text, framed)  # which says why not
 
     def stream(self, prompt: Prompt, **settings: Any) -> "Generation":

@@ -22,6 +22,10 @@ def prepare(
     fault: str | None = None,
 ) -> tuple[Backend, str]:
     """The backend, and the planted fault in words. `rows` is the length of the longest forward call."""
+    if model.traced:
+        raise InputError(
+            f"The built-in engine runs built-in graphs, and there is none for {model.name}. Use --engine transformers."
+        )
     values = model.files.config.values
     trained = model.longest_input or values.get("max_position_embeddings")
     trained = trained if isinstance(trained, int) and trained > 0 else _DEFAULT_CONTEXT

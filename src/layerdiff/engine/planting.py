@@ -7,6 +7,7 @@ from typing import Any
 
 from layerdiff.analysis.causes.candidates import list_suspects
 from layerdiff.analysis.causes.suspect import Suspect, changes_of
+from layerdiff.engine.token_faults import TOKEN_FAULTS
 from layerdiff.errors import InputError
 from layerdiff.faults.catalogue import list_faults
 from layerdiff.faults.definition import Site
@@ -15,6 +16,7 @@ from layerdiff.models.model import Model
 from layerdiff.report.text import shortened
 
 _EXAMPLE_RUN = Run.from_calls([[0] * 37, [0] * 19, *[[0]] * 8])  # some faults exist only where there are several calls
+_ERRORS = (1.0, 1e-3, math.inf)  # some forms are offered only for an error that is small, or is not finite
 _ONSET = 16  # for the faults that begin at a position
 
 
@@ -24,11 +26,18 @@ def plant(model: Model, request: str) -> tuple[Model, str]:
     wanted = {
         name.strip(): value.strip() for name, _, value in (each.partition("=") for each in rest.split(";") if each)
     }
-    if fault_id not in {fault.id for fault in list_faults()}:
+    if fault_id in TOKEN_FAULTS:
+        raise InputError(f"{fault_id} takes no settings, and is only for `generate` and `serve`, which read text.")
+    fault = next((each for each in list_faults() if each.id == fault_id), None)
+    if fault is None:
         raise InputError(f"{fault_id!r} is not a fault of the forward pass. `layerdiff faults` lists their ids.")
     graph, last = model.graph, model.graph["logits"]
     site = Site(last, last.operation, graph, model.store, _EXAMPLE_RUN, onsets=(_ONSET,))
-    suspects = [each for each in list_suspects(site, list(graph), graph) if each.fault.id == fault_id]
+    suspects = [
+        suspect
+        for error in _ERRORS
+        for suspect in list_suspects(replace(site, error=error), list(graph), graph, [fault])
+    ]
     if not suspects:
         raise InputError(
             f"{fault_id} has no form to plant in {model.name}: it needs an operation that this model lacks, or "
@@ -41,12 +50,12 @@ def plant(model: Model, request: str) -> tuple[Model, str]:
     roles = shortened((role for each in suspects for role in each.edits), 30)
     raise InputError(
         f"{request!r} matches no form of {fault_id}. It has: {forms}. Any of them also takes layer=N "
-        f"(0 to {graph.layers - 1}), and at=NODE,NODE among {roles}."
+        f"(0 to {graph.layers - 1}), and nodes=NODE,NODE among {roles}."
     )
 
 
 def _matching(suspects: list[Suspect], wanted: Mapping[str, str], layers: int) -> Iterator[Suspect]:
-    roles, layer = set(wanted["at"].split(",")) if "at" in wanted else None, wanted.get("layer")
+    roles, layer = set(wanted["nodes"].split(",")) if "nodes" in wanted else None, wanted.get("layer")
     if layer not in (None, *map(str, range(layers))):
         return
     for suspect in suspects:
@@ -58,7 +67,7 @@ def _matching(suspects: list[Suspect], wanted: Mapping[str, str], layers: int) -
             suspect = suspect.at(value)
         if roles and not roles <= suspect.edits.keys():
             continue
-        settings = {name: text for name, text in wanted.items() if name not in ("at", "layer")}
+        settings = {name: text for name, text in wanted.items() if name not in ("nodes", "layer")}
         if all(name in suspect.params and _spells(text, suspect.params[name]) for name, text in settings.items()):
             edits = {role: edit for role, edit in suspect.edits.items() if not roles or role in roles}
             yield replace(suspect, edits=edits, layers=None if layer is None else frozenset([int(layer)]))

@@ -10,6 +10,9 @@ from layerdiff.errors import InputError
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "▁"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SIGNS, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_PHI3_KEEPS_BLANKS = ("<unk>", "<s>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,25 @@ class _Splitting:
 
 
 def _words(digits: str) -> str:
-    letters = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-    return letters + "|" + digits + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return "|".join((_CONTRACTION, _LEAD + r"\p{L}+", digits, _SIGNS + r"[\r\n]*", _BLANKS))
+
+
+def _cased_words(digits: str, ending: str = "") -> str:
+    """A word also ends where small letters give way to capitals."""
+    capital, small = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = (f"{_LEAD}{capital}*{small}+{ending}", f"{_LEAD}{capital}+{small}*{ending}")
+    return "|".join((*words, digits, _SIGNS + r"[\r\n/]*", _BLANKS))
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _SPLITTINGS = {
     **dict.fromkeys(("gpt-2", "phi-2"), _Splitting((_GPT2,))),
+    **dict.fromkeys(("mpt", "olmo"), _Splitting((_GPT2,), composed=True)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
+    "command-r": _Splitting((r"\p{N}", _GPT2), composed=True),
+    "dbrx": _Splitting((_words(r"\p{N}{1,3}"),)),
+    "gpt-4o": _Splitting((_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
+    **dict.fromkeys(("tekken", "pixtral"), _Splitting((_cased_words(r"\p{N}"),), whole_words=True, wants_bos=True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_words(r"\p{N}"),), composed=True)),
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3"), _Splitting((_words(r"\p{N}{1,3}"),), whole_words=True, wants_bos=True)
@@ -60,9 +74,16 @@ def gguf_tokenizer(metadata: Mapping[str, Any], origin: str) -> tuple[Tokenizer,
         texts = values["tokens"]
         types = values.get("token_type") or [_NORMAL] * len(texts)
         tokenizer = _byte_level(values, _SPLITTINGS[str(name)]) if kind == "gpt2" else _sentencepiece(values, types)
+        # Phi-3's markers swallow the blanks after them, for which a GGUF file has no field.
+        strips = kind == "llama" and metadata.get("general.architecture") == "phi3"
         tokenizer.add_tokens(
             [
-                AddedToken(text, special=each != _USER_DEFINED, normalized=False)
+                AddedToken(
+                    text,
+                    special=each != _USER_DEFINED,
+                    normalized=False,
+                    rstrip=strips and text not in _PHI3_KEEPS_BLANKS,
+                )
                 for text, each in zip(texts, types, strict=True)
                 if each in (_UNKNOWN, _CONTROL, _USER_DEFINED)
             ]

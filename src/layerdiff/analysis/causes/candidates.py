@@ -46,11 +46,13 @@ _SHARED_CODE = (
 """Operations that engines run through the same code, so that they go wrong together."""
 
 
-def list_suspects(template: Site[Operation], nodes: Sequence[Node], current: Graph) -> list[Suspect]:
-    """Every variant of every fault: at each role, and at the roles that could share it."""
+def list_suspects(
+    template: Site[Operation], nodes: Sequence[Node], current: Graph, only: Sequence[Fault] = ()
+) -> list[Suspect]:
+    """Every variant of every fault, or of `only` these: at each role, and at the roles that could share it."""
     latest = {node.role: node for node in nodes}
     suspects: list[Suspect] = []
-    for fault in list_faults():
+    for fault in only or list_faults():
         by_form: dict[str, dict[str, Variant | Family]] = defaultdict(dict)
         for role, node in latest.items():
             if isinstance(node.operation.core, fault.on):

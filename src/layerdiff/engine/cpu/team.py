@@ -62,33 +62,43 @@ def _wait(job: Any, spins: int) -> int:
 
 
 @inner
+def _take_share(address: int, stage: Any, done: int, units: int, thread: int, owner: int, earlier: int) -> int:
+    """Run units of `owner`'s share until none is left, and count them. `earlier` counts those of other shares."""
+    job = job_at(address)
+    low, high = units * owner // job.threads, units * (owner + 1) // job.threads
+    cursor, count = done + (owner + 1) * LINE, 0
+    # Looking is cheaper than taking, which wrests the cursor's cache line from its owner.
+    taken = 0 if owner == thread else _read(cursor)
+    while taken % _TURN + taken // _TURN < high - low:
+        taken = _add(cursor, 1 if owner == thread else _TURN)
+        front, back = taken % _TURN, taken // _TURN
+        if front + back < high - low:
+            unit = low + front if owner == thread else high - 1 - back
+            part, row = unit % stage.parts, unit // stage.parts * stage.rows_per_unit
+            rows = min(stage.rows_per_unit, job.rows - row)
+            call(stage.kernel, stage.arguments, address, thread, part, job.first_row + row, rows, not earlier + count)
+            count += 1
+    if count:
+        _add(done, count)
+    return count
+
+
+@inner
 def _run_stages(address: int, thread: int) -> None:
     job = job_at(address)
-    threads, rows = job.threads, job.rows
     for index in range(job.first_stage, job.stop_stage):
         stage = stage_at(job.stages + index * _STAGE_BYTES)
-        if rows < stage.fewest_rows:
+        if job.rows < stage.fewest_rows:
             continue
-        units = stage.parts * ((rows + stage.rows_per_unit - 1) // stage.rows_per_unit)
-        done, mine = job.counters + index * (threads + 1) * LINE, 0
-        for distance in range(threads):
-            owner = (thread + distance) % threads
-            low, high, cursor = units * owner // threads, units * (owner + 1) // threads, done + (owner + 1) * LINE
-            while True:
-                taken = _add(cursor, _TURN if distance else 1)
-                front, back = taken % _TURN, taken // _TURN
-                if front + back >= high - low:
-                    break
-                unit = high - 1 - back if distance else low + front
-                part, row = unit % stage.parts, unit // stage.parts * stage.rows_per_unit
-                count = min(stage.rows_per_unit, rows - row)
-                call(stage.kernel, stage.arguments, address, thread, part, job.first_row + row, count, mine == 0)
-                mine += 1
-        if mine:
-            _add(done, mine)
-        spins = 0
-        while _read(done) < units:
-            spins = _wait(job, spins)
+        units = stage.parts * ((job.rows + stage.rows_per_unit - 1) // stage.rows_per_unit)
+        done = job.counters + index * (job.threads + 1) * LINE
+        distance = mine = spins = 0
+        while not distance or _read(done) < units:
+            if distance < job.threads:
+                mine += _take_share(address, stage, done, units, thread, (thread + distance) % job.threads, mine)
+                distance += 1
+            else:
+                spins = _wait(job, spins)
 
 
 def _open(address: int) -> None:
