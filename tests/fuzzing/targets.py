@@ -20,7 +20,20 @@ from engines.tiny_tokenizer import with_tokenizer
 CALLS = [[5, 300, 41], [7]]
 OTHER_TARGETS = (
     *("shaped", "trace_folder", "converted.npz", "converted.safetensors", "llama_cpp_folder", "recorded"),
-    *("packed", "padded", "ranks", "gguf", "config", "shards", "tokenizer", "report", "names_file", "names", "tokens"),
+    *(
+        "packed",
+        "padded",
+        "unnamed",
+        "ranks",
+        "gguf",
+        "config",
+        "shards",
+        "tokenizer",
+        "report",
+        "names_file",
+        "names",
+        "tokens",
+    ),
 )
 """Besides one for each of `WRITERS`."""
 _ONE_CALL = ("transformers_debugger", "sglang_dumper", "polygraphy", "llama_debug", "eval_callback")
@@ -108,7 +121,8 @@ def _traces(root, model, dump):
         recorder.record("token_probs", sampled["token_probs"][-1:], positions=[3])
         recorder.record("next_token", sampled["next_token"][-1:])
     targets["recorded"] = target(recorder.path, sampled, whole, [recorder.path / "index.jsonl"])
-    for name, arrays in _batches(model).items():
+    unnamed = {f"t{index}": values for index, values in enumerate(dump.values()) if values.ndim > 1 and index < 12}
+    for name, arrays in (_batches(model) | {"unnamed": unnamed | {"tokens": dump["tokens"]}}).items():
         np.savez(path := root / f"{name}.npz", **arrays)
         targets[name] = target(path, arrays, None, [path])
     for rank, arrays in enumerate(run_ranks(model, 2, CALLS)):
@@ -153,11 +167,11 @@ def _models(root, model, dump):
 
 
 def _texts(root, model, dump):
-    report, names, tokens = root / "report.json", root / "names.json", root / "tokens.txt"
+    report, names, tokens = root / "report.json", root / "names.toml", root / "tokens.txt"
     faulty = Engine(model, faults=[FAULTS["gelu_for_silu"]]).run(CALLS)
     earlier = layerdiff.check(faulty, model, report=report, note="first")
     sparse = {"blk0": dump["layers.0.out"], "head": dump["logits"]}
-    names.write_text('{"blk{N}": "layers.{N}.out", "head": "logits"}')
+    names.write_text('"blk{N}" = "layers.{N}.out"\nhead = ["logits"]\n')
     pairs = root / "pairs.txt"
     pairs.write_text("blk{N}=layers.{N}.out,head=logits")
     tokens.write_text("5, 300, 41; 7")

@@ -52,7 +52,7 @@ def rename(traces: list[Trace], names: Names) -> list[Trace]:
 
 
 def _numbered(label: str, nodes: list[str], known: list[str]) -> NameMap:
-    pattern = re.compile(r"0*([0-9]+)".join(map(re.escape, _NUMBER.split(label))))
+    pattern = re.compile(r"(?>0*([0-9]+))".join(map(re.escape, _NUMBER.split(label))))
     matches = [match for match in map(pattern.fullmatch, known) if match]
     if not matches:
         raise InputError(

@@ -47,7 +47,7 @@ def command(
     model: ModelOption,
     traces: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[TRACE]...", help="A trace, in any format that `show` reads, or one for each rank."),
+        typer.Argument(metavar="TRACE", help="A trace, in any format that `show` reads, or one for each rank."),
     ] = None,
     engine: Annotated[
         str | None, typer.Option(metavar="NAME", help="Capture from transformers, llama.cpp or builtin.")
