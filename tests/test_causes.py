@@ -191,7 +191,7 @@ def test_the_fault_in_the_docs_can_be_added(tiny_model, monkeypatch, tmp_path):
     assert [(cause.id, cause.params) for cause in reproduced(report)] == [("kernel.flushed", {"limit": 0.1})]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "gemma2", "phi3_long", "mixtral"])
 def test_any_two_faults_can_be_stacked_on_one_node(tiny_model, name):
     model, run = load_model(tiny_model(name)), Run.from_calls([list(range(19)), [3, 4, 5], [6], [7]])
     graph, generator = model.graph, random.Random(0)

@@ -97,6 +97,20 @@ def test_every_node_of_a_healthy_run_is_captured_and_agrees(engine, gguf_file, n
     assert "--original" in report.gaps[0]
 
 
+@pytest.mark.parametrize(("type_name", "settings"), [("F32", "plain"), ("Q4_0", "q8_0 cache")])
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "phi3_long", "yarn", "mixtral", "qwen3_moe"])
+def test_more_architectures(engine, gguf_file, name, type_name, settings):
+    test_every_node_of_a_healthy_run_is_captured_and_agrees(engine, gguf_file, name, type_name, settings)
+
+
+def test_llama_cpp_with_another_number_of_experts(engine, gguf_file, tmp_path):
+    with gguf_edits.edited(gguf_file("qwen3_moe"), tmp_path / "wrong.gguf") as edit:
+        edit.value("{}.expert_used_count")[0] = 3
+    trace, _ = captured(engine, tmp_path / "wrong.gguf", tmp_path)
+    (finding,) = layerdiff.check(trace, gguf_file("qwen3_moe")).findings
+    assert [(cause.id, cause.params) for cause in finding.causes] == [("routing.count", {"count": 3})]
+
+
 def test_a_real_model_from_llama_quantize_agrees_with_its_original(engine, location, smollm_folder, tmp_path):
     quantise = shutil.which("llama-quantize", path=find_build(location).libraries[0].parent.parent / "bin")
     if not quantise:
@@ -158,9 +172,10 @@ def test_other_logits_without_capture_are_judged(engine, gguf_file, plant, tmp_p
     assert all(finding.title.startswith("Only without capture") for finding in report.findings)
 
 
-def test_a_trace_that_stops_anywhere_blames_nothing(engine, gguf_file, tmp_path):
-    trace, model = captured(engine, gguf_file("gpt2"), tmp_path, flash_attention=False, length=4)
-    for stop in range(4, 30):
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral"])
+def test_a_trace_that_stops_anywhere_blames_nothing(engine, gguf_file, tmp_path, name):
+    trace, model = captured(engine, gguf_file(name), tmp_path, flash_attention=False, length=4)
+    for stop in range(6, 36):
         assert not check_trace(replace(trace, records=trace.records[:stop], calls=trace.calls[:1]), model).findings
 
 

@@ -78,6 +78,7 @@ _CONFIGS = {
     "mixtral": ("mixtral", _rotary(1e6, intermediate_size=96, num_local_experts=8, num_experts_per_tok=2)),
     "qwen3_moe": ("qwen3_moe", _rotary(1e6, **_QWEN3_MOE, norm_topk_prob=True)),
     PLAIN_MIXTURE: ("qwen3_moe", _rotary(1e6, **_QWEN3_MOE, mlp_only_layers=[1])),
+    "gemma": ("gemma", _rotary(1e4, head_dim=64, tie_word_embeddings=True)),  # the example in the docs
 }
 
 

@@ -144,12 +144,15 @@ def view_gain(function: Callable[[Array], Array]) -> Edit:
 
 def around(compute: Compute) -> Edit:
     """Compute the node as `compute(operation, context, *inputs)`."""
-    # Where another fault mixes the rows, the inputs hold other rows than the result, which `compute` cannot know.
-    return lambda node: (
-        None
-        if 0 in set(node.operation.spanning) - set(node.operation.core.spanning)
-        else replace(node, operation=Wrapped(node.operation, compute))
-    )
+
+    def edit(node: Node) -> Node | None:
+        # Where another fault mixes the rows, the inputs hold other rows than the result, which `compute` cannot know.
+        core = node.operation.core
+        if 0 in node.operation.spanning and not (isinstance(core, BlackBox) and 0 in core.spanning):
+            return None
+        return replace(node, operation=Wrapped(node.operation, compute))
+
+    return edit
 
 
 def after(function: Callable[[Array], Array]) -> Edit:
