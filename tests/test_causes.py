@@ -10,6 +10,7 @@ import pytest
 from engines.planted import FAULTS, ORCH_FAULTS, ORCH_FAULTS_WITH_DOWN_WEIGHT
 from layerdiff.analysis.causes.candidates import list_suspects
 from layerdiff.analysis.causes.suspect import DECODE, changes_of
+from layerdiff.analysis.judge import Yardstick, compare, tally
 from layerdiff.faults import definition
 from layerdiff.faults.catalogue import list_faults
 from layerdiff.faults.definition import Evidence, Site
@@ -209,3 +210,12 @@ def test_any_two_faults_can_be_stacked_on_one_node(tiny_model, name):
         variants = [changes_of(state, graph, {node.name for node in nodes}) for state in states]
         ((_, logits),) = Evaluator(graph, model.store, run).variants({"logits": np.array([20, 22])}, variants)
         assert logits.shape == (150, 2, model.vocabulary)
+
+
+def test_faint_rows_far_from_a_clear_fault_do_not_move_its_onset():
+    ratios = np.ones(48, np.float32)
+    ratios[[5, 6, 14, 39]], ratios[40:] = 3, 500
+    errors = ratios[:, None] * np.resize(np.float32([1, -1]), (48, 16))
+    ones = np.ones((48, 16), np.float32)
+    result = compare(tally(errors, Yardstick(0 * ones, ones, ones[:, 0], ones[:, 0])))
+    assert np.flatnonzero(result.bad_rows).tolist() == list(range(39, 48))

@@ -221,6 +221,7 @@ def compare(sums: Tally) -> Comparison:
         bad_channels = np.sqrt(sums.bad_squares / bad_rows.sum()) > whole_limit(int(bad_rows.sum()))
         if not bad_channels.any():
             bad_channels = sums.bad_peaks > LINE_LIMIT**2
+        bad_rows = _without_chance(bad_rows, row_ratios)
     return Comparison(
         error=_root_mean_square(sums.row_errors),
         noise=_root_mean_square(sums.row_noise),
@@ -237,6 +238,17 @@ def compare(sums: Tally) -> Comparison:
         maximum=float(sums.maximum) if count else np.nan,
         mean=float(sums.total) / count if count else np.nan,
     )
+
+
+def _without_chance(bad_rows: Array, ratios: Array) -> Array:
+    """Beside rows that are far off, a few faint ones among many that agree are what any healthy tensor has."""
+    clear = ratios > 3 * LINE_LIMIT
+    runs = np.cumsum(~bad_rows)
+    stray = bad_rows & ~np.isin(runs, runs[clear])
+    if stray.any() and clear.any() and 3 * stray.sum() < (~clear).sum():
+        stray &= ratios < np.median(ratios[clear]) / 10
+        return bad_rows & ~stray
+    return bad_rows
 
 
 def _root_mean_square(values: Array) -> float:

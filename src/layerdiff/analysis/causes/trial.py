@@ -1,7 +1,7 @@
 """Scores many hypotheses at once on some rows of one captured node."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -76,6 +76,7 @@ class Trial:
     ) -> None:
         self.replay, self.target, self.rows, self.focus = replay, target, rows, set(focus)
         self.deadline, self.columns, self.start = deadline, columns, start
+        self._recent: dict[State, Array] = {}
         observation = replay.observed[target]
         self.observed = observation.select(rows)[:, :columns]
         self.judged = observation.judged(rows)
@@ -83,10 +84,16 @@ class Trial:
         graph, pins = replay.graph, dict[str, Pin](replay.observed)
         outside = {source for name in focus for source in graph[name].inputs if graph[source].width} - self.focus
         pins |= settled_values(replay, outside, replay.run.positions[: replay.run.call_stop[rows[-1]]])
-        if start:
-            caches = [name for name in focus if isinstance(graph[name].operation.core, Cache) and name != target]
-            pins |= settled_values(replay, [name for name in caches if name not in pins], np.arange(start))
         self.evaluator = Evaluator(graph, replay.store, replay.run, pins)
+        self._pin_start(name for name in focus if isinstance(graph[name].operation.core, Cache))
+
+    def _pin_start(self, names: Iterable[str]) -> None:
+        """Whatever reads these nodes' rows before `start` finds them ready, so that no hypothesis computes them."""
+        pins = self.evaluator.pins
+        new = [name for name in names if name not in pins and name != self.target and self.replay.graph[name].width]
+        if self.start and new:
+            settled = settled_values(self.replay, set(new), np.arange(self.start))
+            self.evaluator = replace(self.evaluator, pins={**pins, **settled})
 
     def changes(self, state: State) -> Changes:
         return changes_of(state, self.replay.graph, self.focus)
@@ -94,12 +101,25 @@ class Trial:
     def outputs(self, variants: Sequence[Changes], evaluator: Evaluator | None = None) -> Array:
         """`[variants, rows, columns]`"""
         self.deadline.check()
+        changed = (node for changes in variants for node in changes.values())
+        self._pin_start(node.inputs[index] for node in changed for index in node.operation.spanning)
         ((_, values),) = (evaluator or self.evaluator).variants({self.target: self.rows}, variants, self.columns)
         return values[..., : self.observed.shape[1]]
 
     def errors(self, states: Sequence[State]) -> Array:
         """`[states, rows, columns]`, in units of noise."""
-        return np.concatenate([self.whiten(self.outputs(batch)) for batch in self._batches(states)])
+        known = self._recent
+        missing = [state for state in dict.fromkeys(states) if state not in known]
+        found = (errors for batch in self._batches(missing) for errors in self.whiten(self.outputs(batch)))
+        known |= zip(missing, found, strict=True)
+        result = np.stack([known[state] for state in states])
+        self._remember({state: known.pop(state) for state in dict.fromkeys(states)})
+        return result
+
+    def _remember(self, errors: dict[State, Array]) -> None:
+        """The search asks for the same states again and again, and each costs a pass through the region."""
+        kept = max(_LANE_BUDGET // self.observed.size, 2)
+        self._recent = dict(list((self._recent | errors).items())[-kept:])
 
     def each_error(self, states: Sequence[State]) -> Iterator[tuple[int, Array]]:
         """Each state's index and error, in any order, holding few at a time."""
