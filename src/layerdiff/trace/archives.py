@@ -13,7 +13,7 @@ from layerdiff.numerics.formats import Array, widen
 from layerdiff.trace.arrays import to_stored
 from layerdiff.trace.file_values import FileValues
 from layerdiff.trace.folder import from_entry
-from layerdiff.trace.npy import read_header, read_values
+from layerdiff.trace.npy import NpyHeader, read_header, read_values
 from layerdiff.trace.trace import Record, Trace
 from layerdiff.untrusted import check_disjoint, open_zip, parse_json, parsing
 from layerdiff.weights.safetensors_file import read_safetensors
@@ -46,9 +46,9 @@ def read_safetensors_trace(path: Path) -> Trace:
 
 
 def read_npz(path: Path) -> Trace:
-    def load(member: zipfile.ZipInfo, type_name: str) -> Array:
+    def load(member: zipfile.ZipInfo, header: NpyHeader) -> Array:
         with parsing(path, _NPZ), archive.open(member) as file:
-            return read_values(file, type_name)
+            return read_values(file, header)
 
     records, description = [], None
     with parsing(path, _NPZ), path.open("rb") as raw:
@@ -60,7 +60,7 @@ def read_npz(path: Path) -> Trace:
                 if header.type is None:
                     description = file.read() if name == DESCRIPTION else description
                     continue
-            reader: Callable[[], Array] = partial(load, member, header.type)
+            reader: Callable[[], Array] = partial(load, member, header)
             if header.plain and member.compress_type == zipfile.ZIP_STORED:
                 raw.seek(member.header_offset)
                 start = sum(_LOCAL_HEADER.unpack(raw.read(_LOCAL_HEADER.size))) + raw.tell()

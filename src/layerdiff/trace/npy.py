@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,8 +23,13 @@ class NpyHeader:
     shape: tuple[int, ...]
     size: int
     """Of the header, in bytes."""
-    plain: bool
-    """The data is row-major and little-endian."""
+    stored: np.dtype[Any]
+    fortran: bool
+
+    @property
+    def plain(self) -> bool:
+        """Whether the data is row-major and little-endian."""
+        return not self.fortran and self.stored.isnative
 
 
 def read_header(file: IO[bytes], file_size: int) -> NpyHeader:
@@ -36,17 +41,21 @@ def read_header(file: IO[bytes], file_size: int) -> NpyHeader:
         raise ValueError(f"it holds values of type {dtype}")
     if file.tell() + math.prod(shape) * dtype.itemsize > file_size:
         raise ValueError(f"an array of shape {list(shape)} does not fit in its {file_size:,} bytes")
-    return NpyHeader(type_name if type_name in STORAGE else None, shape, file.tell(), not fortran and dtype.isnative)
+    return NpyHeader(type_name if type_name in STORAGE else None, shape, file.tell(), dtype, fortran)
 
 
-def read_values(file: IO[bytes], type_name: str) -> Array:
-    return widen(np.asarray(np.lib.format.read_array(file, allow_pickle=False), order="C"), type_name)
+def read_values(file: IO[bytes], header: NpyHeader) -> Array:
+    """From the file's start. NumPy's reader would parse the header again, which fails in threads on Python 3.11."""
+    assert header.type
+    count = math.prod(header.shape)
+    flat = np.frombuffer(file.read(header.size + count * header.stored.itemsize), header.stored, count, header.size)
+    return widen(np.asarray(flat.reshape(header.shape, order="F" if header.fortran else "C"), order="C"), header.type)
 
 
 def read_npy(path: Path) -> list[Record]:
     def load() -> Array:
         with parsing(path, _KIND), path.open("rb") as file:
-            return read_values(file, values.type)
+            return read_values(file, header)
 
     with parsing(path, _KIND), path.open("rb") as file:
         header = read_header(file, path.stat().st_size)

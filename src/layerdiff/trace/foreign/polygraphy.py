@@ -23,7 +23,7 @@ def read_polygraphy(path: Path, origin: str, run: str | None) -> Trace:
 
 def _record(name: str, encoded: dict[str, Any]) -> Record:
     data = base64.b64decode(encoded["array"])
-    type_name = read_header(io.BytesIO(data), len(data)).type
-    if type_name is None:
+    header = read_header(io.BytesIO(data), len(data))
+    if header.type is None:
         raise ValueError(f"{name} is text")
-    return Record.holding(name, read_values(io.BytesIO(data), type_name), type=type_name)
+    return Record.holding(name, read_values(io.BytesIO(data), header), type=header.type)
