@@ -5,7 +5,7 @@ from pathlib import Path
 _SIZES = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 256),
     **dict.fromkeys(("hidden_size", "n_embd", "d_model", "word_embed_proj_dim", "lru_width", "embedding_size"), 64),
-    **dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"), 4),
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "depth"), 4),
     **dict.fromkeys(("num_attention_heads", "n_head", "n_heads", "attention_heads", "decoder_attention_heads"), 4),
     **dict.fromkeys(("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "dff", "decoder_ffn_dim"), 96),
     **dict.fromkeys(("intermediate_size_mlp", "dense_intermediate_size"), 96),
@@ -25,24 +25,23 @@ _SIZES = {
 _LATENT = {"num_key_value_heads": 4, "head_dim": 8}
 _CHANGES = {
     "bamba": {"attn_layer_indices": [1, 3]},
-    "deepseek_v2": _LATENT,
-    "deepseek_v3": {**_LATENT, "scoring_func": "sigmoid"},
+    "deepseek_v3": {"scoring_func": "sigmoid"},
     "falcon_h1": {"mamba_d_ssm": 128},
-    "glm4_moe_lite": _LATENT,
     "gpt_neo": {"num_heads": 4, "attention_types": [[["global", "local"], 2]]},
-    "gpt_neox": {"rotary_pct": 0.25},
     "granite": {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "mamba": {"intermediate_size": 128},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 8},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"full_attn_idxs": [1, 3], "block_auto_adjust_ff_dim": False},
-    "mamba": {"intermediate_size": 128},
     "mamba2": {"num_heads": 8},
-    "minicpm3": _LATENT,
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16, "moe_shared_expert_intermediate_size": 32},
-    "olmo2": {"head_dim": 16},
     "olmoe": {"num_key_value_heads": 4},
     "phi": {"num_key_value_heads": 4, "intermediate_size": 256},
-    "youtu": _LATENT,
 }
 
 
@@ -52,9 +51,7 @@ def build(model_type, folder, **changes) -> Path:
     import transformers
 
     kind = transformers.CONFIG_MAPPING[model_type]
-    usual = kind().to_dict()
-    settings = {key: size for key, size in _SIZES.items() if key in usual and not isinstance(usual[key], list | dict)}
-    config = kind(**settings | _CHANGES.get(model_type, {}) | changes)
+    config = kind(**_shrunk(kind().to_dict()) | changes)
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if size > 20_000_000:
@@ -66,6 +63,16 @@ def build(model_type, folder, **changes) -> Path:
             _randomise(name, parameter)
     model.save_pretrained(folder)
     return Path(folder)
+
+
+def _shrunk(usual):
+    settings = {key: size for key, size in _SIZES.items() if key in usual and not isinstance(usual[key], list | dict)}
+    if "kv_lora_rank" in usual:
+        settings |= {key: size for key, size in _LATENT.items() if key in usual}
+    for name, part in usual.items():
+        if name.endswith("_config") and isinstance(part, dict) and "model_type" in part:
+            settings[name] = {"model_type": part["model_type"], **_shrunk(part)}
+    return settings | _CHANGES.get(usual["model_type"], {})
 
 
 def _randomise(name, parameter):

@@ -105,7 +105,7 @@ class Noise(Rounding):
     def positive_sum(self, terms: Array) -> Array:
         total = super().positive_sum(terms)
         # A running sum swallows terms below half its last bit, and those errors add up instead of cancelling.
-        shares = terms[:1] / total[:1]
+        shares = terms[:1] / np.maximum(total[:1], np.finfo(np.float32).tiny)  # a padding token can be all zeros
         swallowed = (shares * (shares < 2.0**-23)).sum(axis=-1, keepdims=True)
         spread = swallowed / 2 + max(FLOAT32.spread * math.sqrt(terms.shape[-1]), _SMALLEST_SPREAD)
         return self._add(total, total[:1] * spread)

@@ -19,7 +19,7 @@ _INPUTS = {
     "steps": re.compile(r"steps"),
     "sequence": re.compile(r"sequences?|seq(?:uence)?_ids?"),
     "mask": re.compile(r"(?:.*[._])?(?:attention|attn)_mask"),
-    "positions": re.compile(r"(?:.*[._])?(?:position_ids|positions)"),
+    "positions": re.compile(r"(?:.*[._])?(?:position_ids|(?<!embed_)positions)"),  # embed_positions is a module
 }
 
 

@@ -36,7 +36,9 @@ def capture_run(model: Model, run: Run, output: Path, options: EngineOptions, pr
                     "added to a filled cache, so the tokens were divided otherwise."
                 )
             try:
-                for index, _ in enumerate(run_calls(network, calls, options.cache, feeding.explicit), 1):
+                for index, _ in enumerate(
+                    run_calls(network, calls, options.cache and feeding.decodes, feeding.explicit), 1
+                ):
                     progress("Running transformers", index / len(calls))
             except (InputError, OSError):
                 raise

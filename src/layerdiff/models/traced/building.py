@@ -22,7 +22,7 @@ from layerdiff.models.traced.network import Network, has_boundaries
 from layerdiff.models.traced.own_code import OwnCode, Stretch, stand_ins
 from layerdiff.models.traced.parameters import Shelf
 from layerdiff.models.traced.recognising import SAME, Recogniser, worst_row
-from layerdiff.models.traced.steps import Cutter, Step, in_order
+from layerdiff.models.traced.steps import PRODUCTS, Cutter, Step, in_order
 from layerdiff.models.traced.tape import record
 from layerdiff.numerics.formats import Array
 
@@ -37,7 +37,7 @@ def trace(checkpoint: Checkpoint, loaded: Any, placement: Placement, notes: list
     tokens = np.random.default_rng(0).integers(min(8, vocabulary // 2), min(vocabulary, 1000), _LENGTHS[0])
     try:
         with quietly():
-            network = Network(loaded, shelf, checkpoint.trust_remote_code)
+            network = Network(loaded, shelf)
             tapes = record(network, tokens.tolist()), record(network, tokens[: _LENGTHS[1]].tolist())
     except InputError:
         raise
@@ -176,6 +176,7 @@ def _own_code(
         module,
         stretch,
         by_row,
+        not by_row and not step.flow.cores and bool(step.flow.operations & PRODUCTS),
         next((step.inputs.index(each) for each in _expanded(step, cutter) if each in step.inputs), None),
     )
 
@@ -197,8 +198,10 @@ def _places(cutter: Cutter, kept: set[Step]) -> dict[str, list[Place | None]]:
         if path:
             count = cutter.turns[path] if has_boundaries(path, module) else 0
             places |= {label: [None] * count for label in (path, f"{path}.input")}
+    # A value that the model takes out again unchanged would look like a logger's reused buffer.
+    firsts = set({step.values.tobytes(): step for step in reversed(cutter.steps)}.values())
     for site, step in cutter.step_at.items():
-        if site.path and all(part in kept for part, _ in _parts(step)):
+        if site.path and step in firsts and all(part in kept for part, _ in _parts(step)):
             parts: tuple[Part, ...] = tuple((part.name, columns) for part, columns in _parts(step))
             places[site.label][site.turn] = Place(site.layout, parts)
     return places

@@ -17,6 +17,7 @@ _SHORTER = (
     (re.compile(r"_proj$"), ""),
     (re.compile(r"\W+"), "_"),
 )
+_OUTER_PATH = re.compile(r"^.*\.(?=\D)")
 _RESERVED = {*ROLES, "embed", "final_norm", "logits", "tokens", "steps", "token_probs", "next_token"}
 
 
@@ -45,7 +46,7 @@ def _name_after_modules(steps: Sequence[Step], prefix: str, taken: set[str]) -> 
             stem = "token_embed"
         elif step.sites:
             site = step.sites[0]
-            stem = site.path.removeprefix(f"{prefix}.") if prefix else site.path.rpartition(".")[2]
+            stem = site.path.removeprefix(f"{prefix}.") if prefix else _OUTER_PATH.sub("", site.path)
             for pattern, replacement in _SHORTER:
                 stem = pattern.sub(replacement, stem)
             stem += "_in" * (site.side == "input")
@@ -65,7 +66,7 @@ class _Layer:
         attending = [step for step in self.steps if step.flow.cores]
         if len(attending) == 1:
             self._attention(attending[0], attentions.get(attending[0]))
-        choosing = [step for step in self.steps if step.flow.operations & {"topk", "argmax"} and not step.flow.cores]
+        choosing = [step for step in self.steps if self._uses_experts(step)]
         blocks = [step for step in self.steps if self._ends_feed_forward(step)]
         if choosing:
             self._mixture(choosing[0])
@@ -74,7 +75,7 @@ class _Layer:
         sums = [step for step in self.steps if isinstance(step.operation, Add) and step.inputs[0].layer != step.layer]
         # Whatever mixes the tokens in place of attention has the same things around it.
         mixes = not attending and len(sums) == 1 and self._give(sums[0], "attn_residual")
-        if (mixes or any(map(self._spans, self.steps))) and self._is_before_branch(self.steps[0]):
+        if sums and (mixes or any(map(self._spans, self.steps))) and self._is_before_branch(self.steps[0]):
             self._give(self.steps[0], "attn_norm")
 
     def _give(self, step: Step | None, role: str, kind: type | None = None) -> bool:
@@ -91,6 +92,11 @@ class _Layer:
         """A norm that the residual stream does not pass through."""
         in_stream = any(isinstance(each.operation, Add) for each in self.readers[step])
         return isinstance(step.operation, Norm) and not in_stream
+
+    @staticmethod
+    def _uses_experts(step: Step) -> bool:
+        chooses = bool(step.flow.operations & {"topk", "argmax"}) and not step.flow.cores
+        return bool(step.sites) and (chooses or step.sites[0].path.endswith(".experts"))
 
     @staticmethod
     def _spans(step: Step) -> bool:
@@ -111,8 +117,14 @@ class _Layer:
 
     def _after_branch(self, step: Step, half: str) -> None:
         reader = self._only_reader(step)
-        if reader and self._give(reader, f"{half}_post_norm", Norm):
-            reader = self._only_reader(reader)
+        after = reader and self._only_reader(reader)
+        if (
+            reader
+            and after
+            and isinstance(after.operation, Add | Scale)
+            and self._give(reader, f"{half}_post_norm", Norm)
+        ):
+            reader = after
         if reader and isinstance(reader.operation, Scale):
             reader = self._only_reader(reader)
         if half == "attn" and reader and reader.inputs[0].layer != reader.layer:

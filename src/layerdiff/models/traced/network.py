@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from accelerate import init_empty_weights
 from torch import Tensor
 from torch.nn import Module
@@ -66,7 +65,7 @@ def name_of(operation: Any) -> str:
 
 
 class Network:
-    def __init__(self, loaded: Any, shelf: Shelf, trust_remote_code: bool) -> None:
+    def __init__(self, loaded: Any, shelf: Shelf) -> None:
         self.shelf = shelf
         self.lock = threading.RLock()
         """Replays run in several threads."""
@@ -76,14 +75,16 @@ class Network:
         self._visit: Visitor | None = None
         # Built again, because a model that is loaded in 16 bits computes some of its tables in them.
         with init_empty_weights(include_buffers=False):
-            auto: Any = transformers.AutoModelForCausalLM
-            self.module: Any = auto.from_config(
-                copy.deepcopy(loaded.config),
-                dtype=torch.float32,
-                attn_implementation="eager",
-                experts_implementation="eager",
-                trust_remote_code=trust_remote_code,
-            ).eval()
+            self.module: Any = (
+                type(loaded)
+                ._from_config(
+                    copy.deepcopy(loaded.config),
+                    dtype=torch.float32,
+                    attn_implementation="eager",
+                    experts_implementation="eager",
+                )
+                .eval()
+            )
         self.modules: dict[str, Module] = dict(self.module.named_modules())
         saved = loaded.state_dict()
         for path, module in self.modules.items():

@@ -153,6 +153,8 @@ class OwnCode(BlackBox):
     stretch: Stretch = field(repr=False, compare=False)
     by_row: bool
     """Whether a row of the result depends neither on other rows nor on its position."""
+    recurrent: bool
+    """Whether it may carry a state from token to token."""
     expanded: int | None
     """In latent attention, the input that holds both the keys and the values."""
 
@@ -184,4 +186,9 @@ class OwnCode(BlackBox):
                         ) from error
                     result = np.full((len(rows), int(np.prod(self.stretch.target.layout.shape))), np.nan, np.float32)
                 results.append(result if self.by_row else result[context.rows])
-        return np.stack(results).astype(np.float32, copy=False)
+        stacked = np.stack(results).astype(np.float32, copy=False)
+        if self.recurrent and rounding.samples:
+            # After the first call, an engine may round its state at every token, where this run takes them at once.
+            steps = (context.rows - context.run.call_lengths[0] + 1).clip(0).astype(np.float32)
+            stacked += (rounding.at("intermediate", stacked) - stacked) * np.sqrt(steps)[:, None]
+        return stacked

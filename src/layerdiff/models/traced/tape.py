@@ -45,7 +45,7 @@ class Crossed:
     leaving: list[int] = field(default_factory=list)
     """The memory of all the outputs."""
     with_choices: bool = False
-    """Integers leave with it, as the chosen experts leave a router."""
+    """As many integers leave with it, as the chosen experts leave a router with their weights."""
 
 
 @dataclass
@@ -82,7 +82,9 @@ class _Recorder(TorchDispatchMode):
         output, main = standing_alone(forward(*positional, **named))
         tensors = [each for each in tree_leaves(output) if isinstance(each, Tensor)]
         leaving = [self._memory(each) for each in tensors if not isinstance(each, LazyParameter)]
-        with_choices = not all(each.is_floating_point() for each in tensors)
+        with_choices = main is not None and any(
+            each.shape == main.shape and not each.is_floating_point() for each in tensors
+        )
         self.tape.events.append(Crossed(call, "output", *self._look_at(main), leaving, with_choices))
         leaves, structure = tree_flatten(output)
         emptied = [(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves]
