@@ -44,7 +44,10 @@ def http(folder, engine):
             assert url.startswith("http://127.0.0.1:"), server.stderr.read()
             with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
                 yield client
-            server.send_signal(signal.SIGINT)
+                with events(client, "/v1/completions", stream=True, **ENDLESS) as stream:
+                    next(stream)
+                    server.send_signal(signal.SIGINT)
+                    assert "cancelled" in list(stream)[-1]["error"]["message"]
             assert server.communicate(timeout=60)[1] == ""
         finally:
             server.kill()
@@ -112,6 +115,7 @@ def test_bad_values_are_all_reported_at_once(http):
         ("/execute", json.dumps({"job_id": "a", "max_tokens": 1, "prompt": "東" * 30_000}), 400, "context holds"),
         ("/execute", json.dumps({"job_id": "a", "max_tokens": 1, "prompt": "\ud800"}), 400, "JSON"),
         ("/v1/completions", '{"prompt": [512]}', 400, "vocabulary"),
+        ("/v1/completions", '{"prompt": []}', 400, "not empty"),
         ("/v1/completions", '{"prompt": "a", "n": 2}', 400, "n must be 1"),
         ("/v1/chat/completions", '{"messages": []}', 400, "messages must be"),
     ],

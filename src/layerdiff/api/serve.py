@@ -28,16 +28,14 @@ def serve(
         raise InputError("The server needs FastAPI and uvicorn. Run: pip install 'layerdiff[engine]'")
     if queue < 1:
         raise InputError(f"--queue is {queue}. Give 1 or more.")
-    import uvicorn
-
-    from layerdiff.engine.server.app import build_app
+    from layerdiff.engine.server.app import Server
 
     with _listen(host, port) as listener:
         engine = load_engine(model, **loading)
-        config = uvicorn.Config(build_app(engine, queue), log_level="warning", timeout_graceful_shutdown=1)
+        server = Server(engine, queue)
         if on_ready:
             on_ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", engine)
-        uvicorn.Server(config).run([listener])
+        server.run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -47,14 +47,15 @@ class Sampler:
         penalty = self.filters.repetition_penalty
         seen = list(self.seen) if penalty != 1 else []
         if self.filters.temperature:
-            token = self._draw(self.filters.probabilities(logits, seen))
+            ids, chances = self.filters.candidates(logits, seen)
+            token = int(ids[self._draw(chances)])
         elif seen:
             token = int(penalise_repetition(logits, seen, penalty).argmax())
         self.seen.add(token)
         return Choice(token) if self.logprobs is None else scored(token, logits, self.logprobs)
 
     def _draw(self, probabilities: Array) -> int:
-        """A bucket, and then an id within it: a running sum over the whole vocabulary takes ten times as long."""
+        """A bucket, and then a place within it: a running sum over the whole vocabulary takes ten times as long."""
         start = _BUCKET * self._pick(np.add.reduceat(probabilities, np.arange(0, len(probabilities), _BUCKET)))
         return start + self._pick(probabilities[start : start + _BUCKET])
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -80,7 +81,20 @@ class Filters:
     top_p: float = 1.0
     min_p: float = 0.0
 
-    def probabilities(self, logits: Array, seen: Sequence[int] | Array = ()) -> Array:
-        """The chance `[vocabulary]` of each id, after the ids `seen` in the prompt and the output so far."""
+    def candidates(self, logits: Array, seen: Sequence[int] | Array = ()) -> tuple[Array, Array]:
+        """The ids that stay and their chances, after the ids `seen` in the prompt and the output so far."""
         logits = apply_temperature(penalise_repetition(logits, seen, self.repetition_penalty), self.temperature)
-        return softmax(keep_min_p(keep_top_p(keep_top_k(logits, self.top_k), self.top_p), self.min_p))
+        ids = np.arange(len(logits))
+        filters = partial(keep_top_k, count=self.top_k), partial(keep_top_p, mass=self.top_p)
+        for keep in (*filters, partial(keep_min_p, share=self.min_p)):
+            if (filtered := keep(logits)) is not logits:
+                kept = np.flatnonzero(filtered > -np.inf)  # so that the later filters have little to do
+                ids, logits = ids[kept], logits[kept]
+        return ids, softmax(logits)
+
+    def probabilities(self, logits: Array, seen: Sequence[int] | Array = ()) -> Array:
+        """The chance `[vocabulary]` of each id."""
+        ids, chances = self.candidates(logits, seen)
+        result = np.zeros(len(logits), chances.dtype)
+        result[ids] = chances
+        return result

@@ -1,10 +1,10 @@
-"""The web application, with both APIs over one queue."""
+"""The server, with both APIs over one queue."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import socket
 from dataclasses import asdict
 from pathlib import Path
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
@@ -15,17 +15,21 @@ from layerdiff.engine.server.openai import error_body, openai_routes
 from layerdiff.engine.server.refusal import Refusal
 
 
-def build_app(engine: Engine, queue: int) -> FastAPI:
-    model = engine.model
-    # Clients learn the model's name, and not where it lies.
-    jobs = Jobs(engine, Path(model.name).resolve().name if Path(model.name).exists() else model.name, queue)
+class Server(uvicorn.Server):
+    def __init__(self, engine: Engine, queue: int) -> None:
+        name = engine.model.name
+        # Clients learn the model's name, and not where it lies.
+        self._jobs = Jobs(engine, Path(name).absolute().name if Path(name).exists() else name, queue)
+        super().__init__(uvicorn.Config(_build_app(self._jobs), log_level="warning", timeout_graceful_shutdown=5))
 
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        yield
-        await jobs.close()
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Ends the jobs first, so that their clients are told and nothing is left to wait for."""
+        await self._jobs.close()
+        await super().shutdown(sockets)
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+
+def _build_app(jobs: Jobs) -> FastAPI:
+    app = FastAPI(openapi_url=None)
     app.include_router(execute_routes(jobs))
     app.include_router(openai_routes(jobs))
 

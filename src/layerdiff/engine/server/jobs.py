@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from fastapi import Request
@@ -66,6 +66,7 @@ class Jobs:
         self._thread = ThreadPoolExecutor(1, "layerdiff-jobs")
         self._open: dict[Job, asyncio.Task[None]] = {}
         """The jobs whose clients are still connected."""
+        self._closed = False
 
     async def submit(self, request: Request, name: str | None, field: str, prompt: Prompt, **settings: Any) -> Job:
         """Queue a generation, which lasts no longer than `request`. Its prompt came from `field`."""
@@ -77,7 +78,7 @@ class Jobs:
             raise Refusal(400, Problem(field, limit, str(error))) from None
         self._refuse_if_full()
         job = Job(name, generation)
-        self._open[job] = asyncio.create_task(self._attend(job, request))
+        self._open[job] = asyncio.create_task(self._attend(job, self._thread.submit(job.run), request))
         return job
 
     def cancel(self, name: str) -> None:
@@ -86,17 +87,19 @@ class Jobs:
                 job.cancel()
 
     async def close(self) -> None:
+        self._closed = True
         for job in self._open:
             job.cancel()
         await run_in_threadpool(self._thread.shutdown, cancel_futures=True)
 
     def _refuse_if_full(self) -> None:
+        if self._closed:
+            raise Refusal(503, Problem("queue", "open", "The server is stopping. Try again when it has restarted."))
         if len(self._open) >= self._capacity:
             message = f"The server holds {self._capacity} jobs already. Try again when one has ended."
             raise Refusal(503, Problem("queue", f"at most {self._capacity} jobs", message))
 
-    async def _attend(self, job: Job, request: Request) -> None:
-        work = self._thread.submit(job.run)
+    async def _attend(self, job: Job, work: Future[None], request: Request) -> None:
         try:
             # The body has been read, so the next message says that the reply is complete or the client has gone.
             await request.receive()

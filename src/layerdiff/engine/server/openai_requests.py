@@ -40,12 +40,13 @@ class OpenAiBody(Filtered):
         return settings | {"seed": None if self.seed is None else self.seed % (1 << 64)}
 
 
-_OnePrompt = str | list[int]
+_Ids = list[Annotated[int, Field(ge=0, lt=1 << 31)]]
+_OnePrompt = Annotated[str, Field(min_length=1)] | Annotated[_Ids, Field(min_length=1)]
 
 
 class CompletionBody(OpenAiBody):
-    prompt: _OnePrompt | Annotated[list[_OnePrompt], Field(max_length=1)] = Field(
-        description="one text, or one list of token ids"
+    prompt: _OnePrompt | Annotated[list[_OnePrompt], Field(min_length=1, max_length=1)] = Field(
+        description="one text, or one list of token ids, that is not empty"
     )
     max_tokens: int = Field(16, ge=0, description="an integer, at least 0")
     logprobs: int | None = Field(None, ge=0, le=_MOST_ALTERNATIVES, description=_ALTERNATIVES)
@@ -54,7 +55,7 @@ class CompletionBody(OpenAiBody):
     suffix: Literal[""] = Field("", description=_NOT_IMPLEMENTED)
 
     def settings(self) -> dict[str, Any]:
-        first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else None
+        first = self.prompt[0] if isinstance(self.prompt, list) else None
         return self.sampling() | {
             "prompt": first if isinstance(first, str | list) else self.prompt,
             "max_tokens": self.max_tokens,
