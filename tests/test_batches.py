@@ -106,6 +106,16 @@ def test_attended_padding_is_named(tiny_model, network, tmp_path, counts, wanted
     assert "the padded ones" in report.findings[0].scope.text
 
 
+@pytest.mark.parametrize("masks", [True, False])
+def test_a_shifted_batch_under_opaque_names(tiny_model, network, tmp_path, masks):
+    arrays = as_arrays(run_batch(network("llama"), tmp_path / "trace", masks=masks, counts=False))
+    arrays["mask"] = padded("left")[1].numpy()
+    report = layerdiff.check({f"t{index}": values for index, values in enumerate(arrays.values())}, tiny_model("llama"))
+    assert causes(report) == ([] if masks else [(["mask.padding"], [1, 2])])
+    if masks:
+        assert_every_token_agrees(report, "layers.3.q_rope")
+
+
 def test_another_sequences_cache_is_named(tiny_model, network, tmp_path):
     def share(cache):
         for layer in cache.layers:

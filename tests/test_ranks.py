@@ -101,6 +101,20 @@ def test_sglangs_ranks_with_fused_projections(tiny_model, tmp_path):
     assert (report.verdict, len(report.nodes)) == ("agrees", 6)
 
 
+@pytest.mark.parametrize("reduces", [True, False])
+def test_ranks_under_opaque_names(tiny_model, reduces):
+    dumps = run_ranks(tiny_model("qwen2"), 4, CALLS, reduces=lambda self, role: reduces or role != "ffn_out")
+    for dump in dumps:
+        for layer in range(4):
+            dump[f"layers.{layer}.q"] = np.hstack(
+                [dump[f"layers.{layer}.q"], *(dump.pop(f"layers.{layer}.{r}") for r in "kv")]
+            )
+    hidden = [{f"t{n}" if n > 1 else name: values for n, (name, values) in enumerate(each.items())} for each in dumps]
+    report = layerdiff.check(hidden, tiny_model("qwen2"))
+    assert causes(report) == ([] if reduces else [["missing_or_extra_op.all_reduce"]])
+    assert not reduces or (report.verdict, len(report.nodes)) == ("agrees", len(dumps[0]) - 2 + 8), report
+
+
 def test_a_batch_on_several_ranks(tiny_model):
     runs = [run_ranks(tiny_model("llama"), 2, varied_calls(512, seed, (6,))) for seed in (1, 2)]
     dumps = [{name: np.stack([each[name] for each in rank]) for name in rank[0]} for rank in zip(*runs, strict=True)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from layerdiff.dialects.llama_cpp import uncaptured_run
+from layerdiff.dialects.uncaptured import uncaptured_run
 from layerdiff.finding import Report
 from layerdiff.trace.trace import Trace
 

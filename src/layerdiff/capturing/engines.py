@@ -10,7 +10,7 @@ from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
 from layerdiff.progress import Progress
 
-ENGINES = ("transformers", "llama.cpp", "builtin")
+ENGINES = ("transformers", "llama.cpp", "onnx", "builtin")
 _ELSEWHERE = {"builtin": "layerdiff.engine.capture"}  # it builds on the core, which therefore cannot import it
 
 

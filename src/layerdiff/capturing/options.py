@@ -24,6 +24,7 @@ class EngineOptions:
     gpu_layers: int | None = None
     threads: int | None = None
     batch_size: int | None = None
+    onnx: Path | None = None
     fault: str | None = None
 
     def __post_init__(self) -> None:
@@ -37,8 +38,7 @@ class EngineOptions:
         if unknown := sorted(keywords.keys() - names):
             raise InputError(f"Unknown argument {unknown[0]!r}. An engine's settings are: {', '.join(names)}.")
         values = dict(keywords)
-        if values.get("llama_cpp") is not None:
-            values["llama_cpp"] = user_path(values["llama_cpp"])
+        values |= {name: user_path(values[name]) for name in ("llama_cpp", "onnx") if values.get(name)}
         return cls(**values)
 
     def given(self) -> list[str]:

@@ -50,8 +50,8 @@ FaultsOption = Annotated[
 _ENGINE_OPTIONS = {
     "dtype": typer.Option(metavar="TYPE", help="transformers: float32, float16 or bfloat16 (the checkpoint's own)."),
     "attention": typer.Option(metavar="NAME", help="transformers: eager, sdpa or another implementation."),
-    "device": typer.Option("--device", metavar="NAME", help="transformers: cpu, cuda, mps and so on."),
-    "cache": typer.Option(help="transformers: with no cache, all the tokens run in one call.", show_default=False),
+    "device": typer.Option("--device", metavar="NAME", help="transformers, onnx: cpu, cuda and so on."),
+    "cache": typer.Option(help="transformers, onnx: with no cache, all tokens run in one call.", show_default=False),
     "llama_cpp": typer.Option(metavar="DIR", help="llama.cpp: where it is built or installed."),
     "flash_attention": typer.Option(help="llama.cpp: use flash attention."),
     "cache_type_k": typer.Option(metavar="TYPE", help="llama.cpp: the type of cached keys, such as f16 or q8_0."),
@@ -59,6 +59,7 @@ _ENGINE_OPTIONS = {
     "gpu_layers": typer.Option(metavar="N", help="llama.cpp: the number of layers on the GPU."),
     "threads": typer.Option(metavar="N", help="The engine's number of threads."),
     "batch_size": typer.Option(metavar="N", help="llama.cpp: the most tokens that it computes at once."),
+    "onnx": typer.Option("--onnx", metavar="FILE", help="onnx: the export (the one in the model's folder)."),
     "fault": typer.Option(metavar="ID", help="builtin: plant this fault of the catalogue: ID, or ID:NAME=VALUE."),
 }
 

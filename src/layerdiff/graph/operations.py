@@ -166,6 +166,7 @@ class Activation(Operation):
             return context.rounding.at("activation", values)
 
         result = rounded(ACTIVATIONS[self.function](rounded(inputs[0]), rounded))
+        result = context.rounding.gated(result, inputs[0])
         return result * inputs[1] if len(inputs) > 1 else result
 
 

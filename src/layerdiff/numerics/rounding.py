@@ -42,6 +42,10 @@ class Rounding:
         total: Array = terms.sum(axis=-1, keepdims=True)
         return total
 
+    def gated(self, result: Array, values: Array) -> Array:
+        """`result` is `values` times a gate between 0 and 1, such as their sigmoid."""
+        return result
+
     def frequencies(self, frequencies: Array) -> Array:
         """RoPE frequencies `[lanes, 1, pairs]`, in float64."""
         return self.at("frequency", frequencies)
@@ -109,6 +113,10 @@ class Noise(Rounding):
         swallowed = (shares * (shares < 2.0**-23)).sum(axis=-1, keepdims=True)
         spread = swallowed / 2 + max(FLOAT32.spread * math.sqrt(terms.shape[-1]), _SMALLEST_SPREAD)
         return self._add(total, total[:1] * spread)
+
+    def gated(self, result: Array, values: Array) -> Array:
+        # Libraries work the gate out as a half plus an odd function, so even a tiny one is off by a half's last bit.
+        return self._add(result, values[:1] * np.float32(2.0**-24)) if self.precision.working == FLOAT32 else result
 
     def frequencies(self, frequencies: Array) -> Array:
         # Engines get them by pow, by exp and log, or by repeated multiplication, whose error grows with the pair.

@@ -53,6 +53,13 @@ def read_ranks(sources: Sequence[TraceSource]) -> Trace:
     traces = [read_trace(source) for source in sources]
     if len(traces) == 1:
         return traces[0]
+    if stated := next(
+        (each for trace in traces if (each := trace.metadata.get("ranks")) not in (None, len(traces))), 0
+    ):
+        raise InputError(
+            f"There are {len(traces)} traces, but one is of a run on {stated} ranks. "
+            "Pass those of all its ranks, and remove any that an earlier run left."
+        )
     marks = [rank_in(Path(trace.origin).name) for trace in traces]
     numbers = [mark[0] for mark in marks if mark]
     ranks = numbers if len(set(numbers)) == len(traces) else range(len(traces))

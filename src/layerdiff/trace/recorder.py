@@ -22,6 +22,7 @@ class Recorder:
     Each tensor is on disk when `record` returns, so the engine may reuse its buffer, or crash. Without a path, the
     recorder writes to `LAYERDIFF_TRACE`, and does nothing where that is not set. It replaces an older trace.
     With a `rank`, it writes into a folder of its own inside the path, so that all ranks can be given the same one.
+    Give their number as `ranks`, and a check refuses a folder in which some are missing or left over.
 
     A PyTorch tensor on a GPU is copied on the device at once, and reaches the disk when the staging memory is full,
     at `flush`, at `close` or at exit.
@@ -72,7 +73,7 @@ class Recorder:
             entry["positions"] = [int(position) for position in positions]
         with self._lock:
             if self._call is not None:
-                entry["call"] = self._call
+                entry.setdefault("call", self._call)
             device = gpu_of(array)
             if device and self._make_room(array.nbytes, device):
                 self._staging.hold(Batch(entry, [(name, array.detach().clone())], array.nbytes, device))

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from layerdiff.analysis.batches.layout import Layout, read_layout
+from layerdiff.analysis.batches.layout import Layout, name_inputs, read_layout
 from layerdiff.analysis.batches.merging import merge
 from layerdiff.analysis.batches.padding import readings
 from layerdiff.analysis.batches.splitting import Splitter
@@ -25,6 +25,7 @@ from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
 from layerdiff.trace.ranks import first_rank
+from layerdiff.trace.renaming import NameMap, rename
 from layerdiff.trace.trace import Trace
 
 Examine = Callable[[Trace, Run, float | None], Examination]
@@ -42,6 +43,7 @@ class Batch:
     @classmethod
     def of(cls, trace: Trace, model: Model) -> "Batch | None":
         """None for a trace of one sequence with no padding."""
+        trace = name_inputs(trace)
         layout = read_layout(first_rank(trace))
         layouts = readings(layout, model.files.config) if layout else []
         if not layouts or (len(set(layouts[0].owners.tolist())) == 1 and layouts[0].sequences and not layouts[0].apart):
@@ -62,8 +64,14 @@ class Batch:
     def examine(self, examine: Examine, budget: float | None) -> Examination:
         sequences, misfits = self._layouts[-1].sequences, self._splitters[0].misfits
         budget = None if budget is None else budget / len(sequences)
-        found = {each: result for each in sequences if (result := self._examine_one(each, examine, budget))}
-        if not found:
+        found: dict[int, Examination] = {}
+        names: NameMap = {}
+        # The longest has the most to tell of unknown names, and is not shifted by padding.
+        for sequence in sorted(sequences, key=lambda each: -len(self._run(-1, each))):
+            if result := self._examine_one(sequence, names, examine, budget):
+                found[sequence], names = result, names or result.report.names
+        first, found = next(iter(found.values()), None), dict(sorted(found.items()))
+        if first is None:
             shapes = "".join(f" ({name} is {list(shape)})" for name, shape in list(misfits.items())[:1])
             raise InputError(
                 f"{self._trace.origin} has no tensor with a row for a token of its batch{shapes}. "
@@ -84,14 +92,18 @@ class Batch:
         if len(misfits) > len(report.nodes) and report.verdict == "agrees":
             report.verdict = "inconclusive"
             report.gaps.insert(0, "Most of the trace could not be divided into its sequences.")
-        return replace(found[lead], report=report)
+        return replace(found[lead], report=replace(report, pairing=first.report.pairing, names=first.report.names))
 
-    def _examine_one(self, sequence: int, examine: Examine, budget: float | None) -> Examination | None:
+    def _examine_one(self, sequence: int, names: NameMap, examine: Examine, budget: float | None) -> Examination | None:
         options: dict[int, tuple[Trace, Run]] = {}
         for index, layout in enumerate(self._layouts):
             slots = layout.in_order(layout.owners == sequence)
             trace = self._splitters[index].trace_of(slots, sequence, sequence == layout.sequences[0])
             if trace.records and len(slots):
+                labels = {record.name for record in trace.records}
+                (trace,) = rename(
+                    [trace], {label: each for label, each in names.items() if label in labels and all(each)}
+                )
                 options[len(slots)] = trace, self._run(index, sequence)
         if len(options) < 2:
             return examine(*next(iter(options.values())), budget) if options else None

@@ -108,6 +108,29 @@ def read_layout(trace: Trace) -> Layout | None:
     return replace(layout, owners=np.where(layout.tokens < 0, PADDING, layout.owners))
 
 
+def name_inputs(trace: Trace) -> Trace:
+    """Without `tokens`, integers `[batch, tokens]` are told by their values to be ids, a mask or positions."""
+    if trace.calls or any(input_kind(record) == "tokens" for record in trace.records):
+        return trace
+    firsts = {record.name: record for record in reversed(trace.records) if "float" not in record.type}
+    shapes = {record.shape for record in firsts.values() if len(record.shape) == 2 and min(record.shape) > 1}
+    kinds: dict[str, str] = {}
+    for name, record in firsts.items() if len(shapes) == 1 else ():
+        if input_kind(record) or record.shape not in (*shapes, *(shape[1:] for shape in shapes)):
+            continue
+        values = record.load().astype(np.int64)
+        steps = np.diff(values)
+        if values.ndim == 1:
+            kinds |= {name: "steps"} if np.isin(steps, (0, 1)).all() and not steps.all() else {}
+        elif np.isin(values, (0, 1)).all():
+            kinds[name] = "attention_mask"
+        else:
+            kinds[name] = "position_ids" if (np.abs(steps) <= 1).mean() > 0.8 and (steps == 1).any() else "tokens"
+    if "tokens" not in kinds.values() or len(set(kinds.values())) < len(kinds):
+        return trace
+    return replace(trace, records=[replace(each, name=kinds.get(each.name, each.name)) for each in trace.records])
+
+
 def with_calls(records: list[Record]) -> list[Record]:
     """Of several records of one name and sequence that have no call, the nth is of call n."""
     keys = [(record.name, record.sequence, rank_of(record)) for record in records]

@@ -61,9 +61,9 @@ def _examine_copies(ranks: Ranks, examine: Callable[[Trace], Examination], preci
     first, order = failing[0], model.graph.order
     worst = max(range(len(views)), key=lambda index: results[index][first].excess)
     unreduced = find_unreduced(views, failing, differing, ranks.summed)
-    whole, stop = ranks.view(worst), order[first] + (unreduced is None)
+    stop = order[first] + (unreduced is None)
     later = {name for name in views[0].observed if order[name] >= stop} | {"token_probs", "next_token"}
-    examination = examine(replace(whole, records=[each for each in whole.records if each.name not in later]))
+    examination = examine(ranks.view(worst, without=later, by_node=True))
     report = examination.report
     report.verdict = "diverges"
     report.gaps = [gap for gap in report.gaps if not gap.startswith("Nothing ")]

@@ -1,25 +1,25 @@
 """Joins the records of all ranks into those of whole nodes."""
 
 from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from layerdiff.analysis.binding import Binding, bind, read_run
 from layerdiff.analysis.ranks.partial_sums import Summing, find_summing
-from layerdiff.analysis.ranks.shards import Shards, by_tokens, fit_shards, same_values
+from layerdiff.analysis.ranks.shards import Key, Shards, by_tokens, fit_shards, same_values, split_fused
+from layerdiff.analysis.ranks.unnamed import name_groups
 from layerdiff.dialects import translate
 from layerdiff.dialects.torch_modules import node_of
-from layerdiff.dialects.translation import split_columns
 from layerdiff.errors import InputError
 from layerdiff.faults.wording import counted
 from layerdiff.graph.node import Graph
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
+from layerdiff.trace.node_names import INPUT_NAMES
 from layerdiff.trace.ranks import by_rank
+from layerdiff.trace.renaming import FUSED
 from layerdiff.trace.trace import Named, Record, Trace
-
-_Key = tuple[str, int | None, int]
-"""A name, a call, and which of those with both it is."""
 
 
 class Ranks:
@@ -27,19 +27,22 @@ class Ranks:
         traces = by_rank(trace)
         self.numbers, self.model, self._trace = list(traces), model, trace
         self.run = _common_run(traces, model, fallback)
-        self.shards: dict[_Key, Shards] = {}
+        self.shards: dict[Key, Shards] = {}
         self.left_out: list[str] = []
         """The names of the tensors that differ between ranks and could not be joined."""
-        self._plain: dict[_Key, Record] = {}
-        groups = _grouped(traces, model)
-        self._order = list(groups)
-        repeats = Counter(name for name, _, _ in groups)
-        for key, records in groups.items():
-            name, call, turn = key
-            call = turn if call is None and repeats[name] > 1 else call
-            known = call is not None and 0 <= call < len(self.run.call_lengths)
-            self._add(key, records, int(self.run.call_lengths[call]) if known else len(self.run))
+        self._plain: dict[Key, Record] = {}
         self._summing: dict[str, Summing] = {}
+        groups = _grouped(traces, model)
+        self._places = {key: place for place, key in enumerate(groups)}
+        self._labels: dict[Key, str] = {}
+        """The engine's names for the tensors that were told by value."""
+        repeats = Counter(name for name, _, _ in groups)
+        tokens = {key: self._tokens(key[2] if key[1] is None and repeats[key[0]] > 1 else key[1]) for key in groups}
+        unnamed = {key: each for key, each in groups.items() if self._is_unnamed(key[0], each)}
+        for key in (key for key in groups if key not in unnamed):
+            self._add(key, groups[key], tokens[key])
+        if unnamed:
+            self._add_by_value(unnamed, tokens)
         self._find_sums()
 
     @property
@@ -56,30 +59,63 @@ class Ranks:
     def divided(self) -> list[str]:
         return self._names([key for key, each in self.shards.items() if each.divided])
 
-    def view(self, index: int = 0) -> Trace:
-        """Whole nodes under their own names, with the copies of the rank at `index`."""
+    def view(self, index: int = 0, without: Collection[str] = (), by_node: bool = False) -> Trace:
+        """Whole nodes, with the copies of the rank at `index`.
+
+        Unless `by_node`, those that were told by value keep their labels, so that a check weighs the pairing too.
+        """
         records = []
-        for key in self._order:
-            if (shards := self.shards.get(key)) and (summing := self._sums(key, shards)):
-                total = summing.total(shards.records, self.model.graph[key[0]], self.model)
-                records.append(replace(total, name=key[0]))
-            elif record := shards.joined(index) if shards else self._plain.get(key):
-                records.append(replace(record, name=key[0]))
+        for key in sorted(self.shards.keys() | self._plain.keys(), key=self._places.__getitem__):
+            if key[0] in without or (by_node and self._is_unnamed(key[0], [self._plain.get(key)])):
+                continue
+            shards = self.shards.get(key)
+            if shards and (summing := self._sums(key, shards)):
+                record = summing.total(shards.records, self.model.graph[key[0]], self.model)
+            else:
+                record = shards.joined(index) if shards else self._plain[key]
+            records.append(replace(record, name=key[0] if by_node else self._labels.get(key, key[0])))
         metadata = {key: value for key, value in self._trace.metadata.items() if key != "engine"}
         return replace(self._trace, records=records, metadata=metadata)
 
     def bindings(self) -> list[Binding]:
         """What each rank holds."""
-        return [bind(self.view(index), self.model, self.run) for index in range(len(self.numbers))]
+        return [bind(self.view(index, by_node=True), self.model, self.run) for index in range(len(self.numbers))]
 
-    def _names(self, keys: list[_Key]) -> list[str]:
+    def _tokens(self, call: int | None) -> int:
+        lengths = self.run.call_lengths
+        return int(lengths[call]) if call is not None and 0 <= call < len(lengths) else len(self.run)
+
+    def _is_unnamed(self, name: str, records: Sequence[Record | None]) -> bool:
+        if name in self.model.graph or name.startswith("weights.") or name in ("token_probs", *INPUT_NAMES):
+            return False
+        return all(each and "float" in each.type and "statistics" not in each.attributes for each in records)
+
+    def _add_by_value(self, groups: dict[Key, list[Record]], tokens: dict[Key, int]) -> None:
+        whole = {key: records for key, records in groups.items() if len(records) == len(self.numbers)}
+        found, offered = name_groups(whole, tokens, self.view(), self.model, self.run)
+        used = Counter(offer for offers in found.values() for offer in offers)
+        for name, offers in found.items():
+            for turn, offer in enumerate(offers):
+                if used[offer] > 1:  # copies of a fused tensor, which the check will take apart itself
+                    continue
+                key = name, offer.key[1], turn
+                self._places[key] = self._places[offer.key]
+                self._labels[key] = offer.label
+                self._add(key, list(offer.parts), tokens[offer.key])
+        placed = {offer.key for offer, count in used.items() if count == 1}
+        # The check says what it makes of the rest, and whether that could hide a fault.
+        likeliest = {offer.key: offer.joined for offer in reversed(offered)}
+        for key in (key for key in groups if key not in placed):
+            self._add(key, [likeliest[key]] if key in likeliest else groups[key], tokens[key])
+
+    def _names(self, keys: list[Key]) -> list[str]:
         return sorted({name for name, _, _ in keys}, key=self.model.graph.order.__getitem__)
 
-    def _sums(self, key: _Key, shards: Shards) -> Summing | None:
+    def _sums(self, key: Key, shards: Shards) -> Summing | None:
         summing = self._summing.get(self.model.graph[key[0]].role)
         return summing if summing and not shards.divided and not shards.identical else None
 
-    def _add(self, key: _Key, records: list[Record], tokens: int) -> None:
+    def _add(self, key: Key, records: list[Record], tokens: int) -> None:
         graph, first = self.model.graph, records[0]
         node = graph[key[0]] if key[0] in graph and "statistics" not in first.attributes else None
         if node and len(records) == len(self.numbers):
@@ -137,17 +173,19 @@ def _common_run(traces: dict[int, Trace], model: Model, fallback: Run | None) ->
 
 
 def _unfused(name: str, record: Record, graph: Graph, ranks: int) -> Named:
-    """A rank's share of a fused projection holds its share of each part, and at least a head of it."""
-    prefix, _, roles = (node_of(name) or "").rpartition(".")
-    names = [f"{prefix}.{role}" for role in roles.split("+")]
+    joined = node_of(name) or ""
+    prefix, _, roles = joined.rpartition(".")
+    names = (
+        [f"{prefix}.{role}" for role in roles.split("+")] if joined else [each.strip() for each in name.split(FUSED)]
+    )
     if name in graph or len(names) < 2 or not all(each in graph for each in names):
         return [(name, record)]
-    parts = split_columns(record, [graph[each].width // min(graph[each].heads or ranks, ranks) for each in names])
+    parts = split_fused(record, [graph[each] for each in names], ranks)
     return list(zip(names, parts, strict=True)) if parts else [(name, record)]
 
 
-def _grouped(traces: dict[int, Trace], model: Model) -> dict[_Key, list[Record]]:
-    groups: dict[_Key, list[Record]] = {}
+def _grouped(traces: dict[int, Trace], model: Model) -> dict[Key, list[Record]]:
+    groups: dict[Key, list[Record]] = {}
     for trace in traces.values():
         turns = Counter[tuple[str, int | None]]()
         named = translate(trace, model).records

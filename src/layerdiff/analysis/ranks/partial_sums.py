@@ -7,6 +7,7 @@ import numpy as np
 
 from layerdiff.analysis.binding import Binding
 from layerdiff.analysis.causes.case import spread_out
+from layerdiff.analysis.ranks.shards import summed
 from layerdiff.dialects.by_value import distance
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.node import Node
@@ -30,12 +31,8 @@ class Summing:
 
     def total(self, records: Sequence[Record], node: Node, model: Model) -> Record:
         bias = node.operation.weights().get("bias") if self.adds_bias else None
-
-        def load() -> Array:
-            values: Array = sum((record.load() for record in records[1:]), records[0].load())
-            return values + bias.read(model.store) if bias else values
-
-        return replace(records[0], load=load, type=records[0].type if self.format == FLOAT32 else self.format.name)
+        total = replace(summed(records), type=records[0].type if self.format == FLOAT32 else self.format.name)
+        return replace(total, load=lambda: total.load() + bias.read(model.store)) if bias else total
 
 
 def find_summing(name: str, views: Sequence[Binding], differing: Collection[str], model: Model) -> Summing | None:

@@ -6,11 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
+from layerdiff.dialects.translation import split_columns
 from layerdiff.graph.node import Node
 from layerdiff.numerics.formats import Array
 from layerdiff.trace.trace import Record
 
 _VOCABULARY_PADDING = 1024
+
+Key = tuple[str, int | None, int]
+"""What the ranks' records of one tensor share: a name, a call, and which of those with both it is."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,15 @@ class Shards:
 
 def same_values(first: Record, second: Record) -> bool:
     return np.array_equal(first.load(), second.load(), equal_nan=True)
+
+
+def summed(records: Sequence[Record]) -> Record:
+    return replace(records[0], load=lambda: sum((record.load() for record in records[1:]), records[0].load()))
+
+
+def split_fused(record: Record, nodes: Sequence[Node], ranks: int) -> list[Record]:
+    """A rank's share of a fused projection holds its share of each part, and at least a head of it."""
+    return split_columns(record, [node.width // min(node.heads or ranks, ranks) for node in nodes])
 
 
 def fit_shards(node: Node, records: Sequence[Record], tokens: int) -> Shards | None:

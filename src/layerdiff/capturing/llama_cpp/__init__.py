@@ -11,8 +11,8 @@ from layerdiff.capturing.child import running
 from layerdiff.capturing.llama_cpp.builds import Build, find_build
 from layerdiff.capturing.llama_cpp.compiling import bridge_for
 from layerdiff.capturing.options import EngineOptions
-from layerdiff.dialects.llama_cpp import UNCAPTURED_LOGITS
 from layerdiff.dialects.llama_cpp.rounding import CACHE_FORMATS
+from layerdiff.dialects.uncaptured import UNCAPTURED_LOGITS
 from layerdiff.errors import InputError
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model

@@ -21,7 +21,7 @@ from layerdiff.report.text import counted, printable
 
 @with_engine_options
 def command(
-    engine: Annotated[str, typer.Option(metavar="NAME", help="transformers, llama.cpp or builtin.")],
+    engine: Annotated[str, typer.Option(metavar="NAME", help="transformers, llama.cpp, onnx or builtin.")],
     model: ModelOption,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="TRACE", help="The trace folder to write.")],
     tokens: TokensOption = None,

@@ -50,7 +50,7 @@ def command(
         typer.Argument(metavar="TRACE", help="A trace, in any format that `show` reads, or one for each rank."),
     ] = None,
     engine: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Capture from transformers, llama.cpp or builtin.")
+        str | None, typer.Option(metavar="NAME", help="Capture from transformers, llama.cpp, onnx or builtin.")
     ] = None,
     tokens: TokensOption = None,
     prompt: PromptOption = None,

@@ -7,17 +7,16 @@ from itertools import groupby
 
 import numpy as np
 
-from layerdiff.dialects.llama_cpp.nodes import LOGITS, CallReader
+from layerdiff.dialects.llama_cpp.nodes import CallReader
 from layerdiff.dialects.llama_cpp.rounding import CACHE_FORMATS, precision_of, rotate
 from layerdiff.dialects.llama_cpp.traced_nodes import TracedReader
 from layerdiff.dialects.translation import Translation, split_columns
+from layerdiff.dialects.uncaptured import UNCAPTURED_LOGITS, is_uncaptured, notes_on_uncaptured
 from layerdiff.graph.node import Graph, Node
 from layerdiff.graph.rope import Rope
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
 from layerdiff.trace.trace import Record, Trace
-
-UNCAPTURED_LOGITS = "logits without capture"
 
 _SMALLEST_ROTATION = 64
 _GGML_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -52,22 +51,10 @@ def translate(trace: Trace, model: Model) -> Translation:
     changes = _long_context(captured, model.graph)
     if changes:
         notes.append("llama.cpp uses LongRoPE's long factors at every position, because its context is long.")
-    if trace.metadata.get("run") == UNCAPTURED_LOGITS:
+    if is_uncaptured(trace):
         logits = [("logits", placed(record, trace)) for record in trace.records if record.name == UNCAPTURED_LOGITS]
         return Translation(logits, precision, changes=changes)
-    if (differ := _runs_differ(trace)) is not None:
-        notes.append(
-            f"A second run without capture gave {'other logits' if differ else 'the same logits, bit for bit'}."
-        )
-    return Translation(records, precision, notes, changes)
-
-
-def uncaptured_run(trace: Trace) -> Trace | None:
-    """The run without capture as a trace of its own, if its logits are not those of the captured run.
-
-    They cannot be judged on the captured tensors: a fused kernel rounds in another way, and that grows with depth.
-    """
-    return replace(trace, metadata={**trace.metadata, "run": UNCAPTURED_LOGITS}) if _runs_differ(trace) else None
+    return Translation(records, precision, [*notes, *notes_on_uncaptured(trace)], changes)
 
 
 def _long_context(records: list[Record], graph: Graph) -> dict[str, Node]:
@@ -146,15 +133,3 @@ def _cache_type(records: list[Record], part: str, rotated: bool) -> str:
     found = next((str(each) for each in types if each in CACHE_FORMATS), "f16")
     # Printed text has no values of a quantised cache, but only such a cache is rotated.
     return "q8_0" if rotated and found in _GGML_TYPES.values() else found
-
-
-def _runs_differ(trace: Trace) -> bool | None:
-    """Whether the runs with and without capture gave other logits. None where the trace does not hold both."""
-    captured = {record.call: record for record in trace.records if record.name == LOGITS}
-    uncaptured = [record for record in trace.records if record.name == UNCAPTURED_LOGITS]
-    if not uncaptured:
-        return None
-    return not all(
-        record.call in captured and np.array_equal(captured[record.call].load(), record.load(), equal_nan=True)
-        for record in uncaptured
-    )
