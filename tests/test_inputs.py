@@ -128,6 +128,7 @@ def causes(model, actual, expected):
 
 
 def test_bos(smollm, with_bos):
+    """As in vllm-project/vllm/issues/28539 and sgl-project/sglang/pull/888."""
     ids = load_tokenizer(with_bos.files).encode("It rains today").ids
     assert ids[0] == 0
     assert causes(with_bos, [*ids, 7, 8], ids) == causes(with_bos, ids[:2], ids) == []
@@ -137,6 +138,7 @@ def test_bos(smollm, with_bos):
 
 
 def test_other_boundaries_and_split_special_tokens(smollm, with_bos):
+    """As in ggml-org/llama.cpp/issues/6914."""
     tokenizer, text = load_tokenizer(smollm.files), "<|im_start|>user\nHello there<|im_end|>"
     expected, words = tokenizer.encode(text).ids, tokenizer.encode("Hello there").ids
     letters = [token for letter in "Hello there" for token in tokenizer.encode(letter).ids]
