@@ -28,6 +28,8 @@ print(json.dumps([outcome(name) for name in sys.argv[1:]]))
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
+        if self.server.hangs_up:
+            return None
         _, name, action, *rest = f"{urlsplit(self.path).path}/".removeprefix("/api/models")[1:].split("/")
         files = self.server.files if name in ("open", "gated") else {"a.gguf": b""}
         if name not in ("open", "gated", "quantised"):
@@ -61,6 +63,7 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         files = {each.name: each.read_bytes() for each in small_model(tmp_path / "model").iterdir()}
         server.files, server.requests = files | {"own.py": b"", "pytorch_model.bin": b""}, []
+        server.hangs_up = False
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -79,5 +82,7 @@ def test_what_each_kind_of_id_gets(hub, tmp_path):
     assert not [path for path in hub.requests if path.endswith((".py", ".bin"))]
     hub.requests.clear()
     assert opened("ours/open") == [good] and not hub.requests
-    cached, absent = opened("ours/open", "ours/other", HF_HUB_OFFLINE="1")
-    assert cached == good and "HF_HUB_OFFLINE" in absent
+    hub.hangs_up = True
+    cached, absent = opened("ours/open", "ours/other")
+    assert cached == good and "could not be fetched" in absent
+    assert len([path for path in hub.requests if "ours/" in path]) == 1

@@ -20,8 +20,8 @@ def cached_folder(model_id: str) -> Path | None:
 
 def download(model_id: str) -> Path:
     try:
-        # A refusal of this one file comes before gigabytes, and before any progress bar.
-        huggingface_hub.hf_hub_download(model_id, "config.json")
+        # One request, which is not retried: with no network, a download would go on trying for minutes.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(model_id, "config.json"))
         return Path(huggingface_hub.snapshot_download(model_id, allow_patterns=_FILES, ignore_patterns="*/*"))
     except Exception as error:  # the hub's errors come from several libraries and share no base class
         raise InputError(_refusal(model_id, error)) from error
