@@ -13,7 +13,7 @@ from engines.rotary import neighbour_order
 from engines.rounding import round_to
 from engines.tiny_models import OVERFLOWING
 from layerdiff.analysis.binding import bind
-from layerdiff.analysis.side_checks import screen
+from layerdiff.analysis.side_checks.screening import screen
 
 CALLS = varied_calls(512, lengths=(9, 1, 1))
 

@@ -28,8 +28,9 @@ from layerdiff.analysis.matching.account import account_for
 from layerdiff.analysis.matching.review import judge_soundly
 from layerdiff.analysis.parts import judge_all
 from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
-from layerdiff.analysis.side_checks import check_extras, screen
+from layerdiff.analysis.side_checks.extras import check_extras
 from layerdiff.analysis.side_checks.result import SideResult
+from layerdiff.analysis.side_checks.screening import screen
 from layerdiff.analysis.table import node_table
 from layerdiff.finding import Finding, Report, Verdict
 from layerdiff.graph.operations import Linear

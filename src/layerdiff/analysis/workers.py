@@ -5,6 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExec
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from layerdiff.errors import InputError
@@ -13,6 +14,7 @@ Result = TypeVar("Result")
 
 _THREADS = 2  # half of the work holds the interpreter's lock, so more would only wait for it
 _CONNECT_SECONDS = 10
+_LARGE_BLOCK = 30 << 20  # bytes; glibc learns from none above 32 MiB
 
 
 def run_tasks(
@@ -41,6 +43,9 @@ def check_cluster(cluster: str | None) -> None:
 
 @contextmanager
 def _in_threads() -> Iterator[tuple[Executor, int]]:
+    # glibc gives freed memory back to the system at once, unless it has seen a larger block freed. Faulting it in
+    # again takes longer than the arithmetic on it.
+    np.empty(_LARGE_BLOCK, np.uint8)
     # Much of the work is elementwise, and BLAS's own threads would idle through that.
     blas = ThreadpoolController().select(user_api="blas")
     cores = max((each["num_threads"] for each in blas.info()), default=_THREADS)

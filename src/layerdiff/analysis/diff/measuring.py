@@ -10,7 +10,7 @@ from layerdiff.analysis.diff.pairing import Aligned
 from layerdiff.numerics.formats import Array
 from layerdiff.report.trace_results import Mismatch, Spread
 
-_BLOCK = 1 << 16
+_BLOCK = 1 << 18  # with smaller ones, threads spend their time handing over the interpreter's lock
 _SMALLEST_ROW = 0.05  # of the median row: rows near zero would make any error look large
 
 

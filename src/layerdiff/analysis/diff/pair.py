@@ -1,9 +1,8 @@
 """Compares two traces, tensor by tensor."""
 
 import math
-import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from layerdiff.analysis.diff.measuring import Measures, Tolerance, first_mismatc
 from layerdiff.analysis.diff.pairing import Aligned, align, shared_names
 from layerdiff.analysis.diff.relations import MOST_VALUES, PERMUTED_COLUMNS, find_relation
 from layerdiff.analysis.diff.side import Side
+from layerdiff.analysis.workers import run_tasks
 from layerdiff.finding import Finding
 from layerdiff.progress import Progress
 from layerdiff.report.text import counted, figure, shortened
@@ -19,7 +19,6 @@ from layerdiff.report.trace_results import PairDiff, TensorDiff
 from layerdiff.trace.node_names import INPUT_NAMES, execution_key, node_role
 
 _MOST_RELATIONS = 8
-_MOST_THREADS = 4
 _SPARSE = 4
 _ROTATED = ("q", "k", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache")
 
@@ -45,17 +44,12 @@ class Pair:
             )
             names = [name for name in names if node_role(name) not in _ROTATED or not self._is_cut(name)]
         as_sets = [reordered and node_role(name) in _ROTATED for name in names]
-        # NumPy and file reads release the interpreter, so tensors are measured side by side, then judged in order.
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-        try:
-            for index, found in enumerate(pool.map(self._measure, names, as_sets)):
-                progress(f"Comparing {self.first.letter} with {self.second.letter}", index / len(names))
-                name = names[index]
-                self.tensors[name] = tensor = self._judge(name, found, limits, as_sets[index])
-                if tensor.status == "agrees" and not self._step(name):
-                    limits.largest = max(limits.largest, tensor.error or 0.0)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        tasks = [partial(self._measure, *each) for each in zip(names, as_sets, strict=True)]
+        measured = run_tasks(tasks, None, partial(progress, f"Comparing {self.first.letter} with {self.second.letter}"))
+        for name, found, as_set in zip(names, measured, as_sets, strict=True):
+            self.tensors[name] = tensor = self._judge(name, found, limits, as_set)
+            if tensor.status == "agrees" and not self._step(name):
+                limits.largest = max(limits.largest, tensor.error or 0.0)
 
     @property
     def only_in(self) -> dict[str, list[str]]:
