@@ -85,7 +85,7 @@ def write_quantised(folder, shape, drawn, layers, quantise):
     subprocess.run([quantise, small / "wide.gguf", small / "narrow.gguf", "Q4_K_M"], check=True, capture_output=True)
     reader, writer = gguf.GGUFReader(small / "narrow.gguf"), gguf.GGUFWriter(folder / "Q4_K_M.gguf", "qwen2")
     for key, field in reader.fields.items():
-        if not key.startswith("GGUF.") and key not in ("general.architecture", "qwen2.block_count"):
+        if not key.startswith("GGUF.") and key not in ("general.architecture", "qwen2.block_count", "qwen2.vocab_size"):
             writer.add_key_value(key, field.contents(), field.types[0])
     writer.add_block_count(layers)
     writer.add_vocab_size(vocabulary)
