@@ -1,12 +1,13 @@
 """Models and a command line for every test."""
 
 import functools
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from engines import tiny_models
+from engines import other_architectures, tiny_models
 from layerdiff.cli import main
 from layerdiff.models.files import open_files
 
@@ -15,6 +16,15 @@ from layerdiff.models.files import open_files
 def tiny_model(tmp_path_factory):
     """Gives the folder of one of `tiny_models.NAMES`. Tests share it, so copy it before changing it."""
     return functools.cache(lambda name: tiny_models.build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def other_model(tmp_path_factory):
+    """The same for any `model_type` of transformers, with `changes` to its config."""
+    build = functools.cache(
+        lambda name, changes: other_architectures.build(name, tmp_path_factory.mktemp(name), **json.loads(changes))
+    )
+    return lambda name, **changes: build(name, json.dumps(changes))
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import layerdiff
-from engines import gguf_edits, gguf_files
+from engines import gguf_edits, gguf_files, other_architectures
 from engines.tiny_tokenizer import with_tokenizer
 from layerdiff.analysis.check import check_trace
 from layerdiff.capturing.llama_cpp.builds import find_build
@@ -257,3 +257,19 @@ def test_a_build_is_found_from_its_sources_its_build_folder_and_the_path(tmp_pat
 def test_bad_options_are_refused_before_anything_runs(gguf_file, tiny_model, gguf, options, message):
     with pytest.raises(InputError, match=message):
         layerdiff.check(model=gguf_file("llama") if gguf else tiny_model("llama"), engine="llama.cpp", **options)
+
+
+@pytest.mark.parametrize(("name", "type_name"), [("granite", "Q4_0"), ("granite", "F16"), ("mamba", "Q8_0")])
+def test_an_architecture_without_a_graph_agrees(name, type_name, engine, other_model, tmp_path):
+    path = other_architectures.convert(other_model(name), tmp_path / "model.gguf", type_name)
+    report = layerdiff.check(model=path, original=other_model(name), **engine)
+    assert report.verdict == "agrees", report
+    inside = {"granite": {"q_rope", "k_cache", "attn", "ffn_act"}, "mamba": {"mixer_x_in", "mixer_out_in"}}[name]
+    assert {f"layers.2.{role}" for role in inside} < {node.name for node in report.nodes}
+
+
+def test_a_setting_that_the_converter_lost_shows_without_a_graph(engine, other_model, tmp_path):
+    path = other_architectures.convert(other_model("granite"), tmp_path / "model.gguf", "Q8_0")
+    original = other_model("granite", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    (finding,) = layerdiff.check(model=path, original=original, **engine).findings
+    assert (finding.causes[0].id, finding.causes[0].params["base"]) == ("rope_frequency.base", pytest.approx(1e4))

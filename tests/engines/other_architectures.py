@@ -1,6 +1,14 @@
 """Tiny random models of any architecture that transformers has, shrunk from its default config."""
 
+import json
+import re
 from pathlib import Path
+
+import gguf
+import numpy as np
+
+from engines.checkpoints import read_safetensors
+from engines.rotary import neighbour_order
 
 _SIZES = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 256),
@@ -83,3 +91,83 @@ def _randomise(name, parameter):
         parameter.normal_(0, 0.2)
     else:
         parameter.normal_(0, parameter.shape[-1] ** -0.5)
+
+
+def load(folder, dtype="bfloat16", **options):
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).requires_grad_(False)
+
+
+def generate(model, length=32, steps=4, seed=0, **options):
+    """A prefill of random ids, then decode steps."""
+    import torch
+
+    ids = torch.randint(3, 256, (1, length), generator=torch.Generator().manual_seed(seed))
+    settings = {"max_new_tokens": steps + 1, "min_new_tokens": steps + 1, "do_sample": False, "pad_token_id": 0}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **settings | options)
+
+
+def plant(model, path, fault):
+    """Spoil the module or the parameter at `path`."""
+    import torch
+
+    def scaled(module, arguments, output):
+        return (output[0] * 1.25, *output[1:]) if isinstance(output, tuple) else output * 1.25
+
+    if fault == "scaled":
+        model.get_submodule(path).register_forward_hook(scaled)
+    elif fault == "gelu":
+        owner, _, name = path.rpartition(".")
+        setattr(model.get_submodule(owner), name, torch.nn.GELU())
+    elif fault == "unscaled scores":
+        model.get_submodule(path).scaling = 1.0
+    else:
+        values = model.get_parameter(path)
+        changes = {
+            "zeros": torch.zeros_like,
+            "transposed": lambda each: each.reshape(*each.shape[:-2], each.shape[-1], -1).mT.clone(),
+            "reversed": lambda each: each.flip(-1),
+            "previous layer's": lambda each: model.get_parameter(
+                re.sub(r"\d+", lambda n: str(int(n[0]) - 1), path, count=1)
+            ),
+        }
+        values.copy_(changes[fault](values))
+
+
+def convert(folder, path, type_name):
+    """A GGUF file of Granite or Mamba, with the names, keys and layouts of llama.cpp's converter."""
+    config = json.loads((Path(folder) / "config.json").read_text(encoding="utf-8"))
+    writer = gguf.GGUFWriter(path, config["model_type"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config["model_type"].upper()], config["num_hidden_layers"])
+    for name, values in read_safetensors(Path(folder)).items():
+        kind = gguf.GGMLQuantizationType[type_name if values.ndim == 2 and values.shape[1] % 32 == 0 else "F32"]
+        if "q_proj" in name or "k_proj" in name:
+            values = values[neighbour_order(len(values), config["hidden_size"] // config["num_attention_heads"])]
+        values = np.ascontiguousarray(-np.exp(values) if "A_log" in name else values.squeeze())
+        writer.add_tensor(names.get_name(name, (".weight", ".bias")), gguf.quantize(values, kind), raw_dtype=kind)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(2048)
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_head_count(config.get("num_attention_heads", 0))
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps") or config["layer_norm_epsilon"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    if config["model_type"] == "mamba":
+        writer.add_feed_forward_length(0)
+        writer.add_ssm_conv_kernel(config["conv_kernel"])
+        writer.add_ssm_inner_size(config["intermediate_size"])
+        writer.add_ssm_state_size(config["state_size"])
+        writer.add_ssm_time_step_rank(config["time_step_rank"])
+    else:
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_head_count_kv(config["num_key_value_heads"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Path(path)
