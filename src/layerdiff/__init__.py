@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from layerdiff.api.generate import load_engine as load_engine
     from layerdiff.api.header import header as header
     from layerdiff.api.history import history as history
+    from layerdiff.api.probe import probe as probe
     from layerdiff.api.serve import serve as serve
     from layerdiff.api.show import show as show
     from layerdiff.capturing.transformers import capture_model as capture_model
@@ -42,6 +43,7 @@ _HOMES = {
     "list_faults": "faults.catalogue",
     "load_engine": "api.generate",
     "load_model": "models.model",
+    "probe": "api.probe",
     "read_trace": "trace.reading",
     "serve": "api.serve",
     "show": "api.show",

@@ -16,6 +16,10 @@ _QUANTISATION_ERRORS = (0.002, 0.4)  # from 8 bits to 2
 _NEARLY_ALL = 0.75
 
 
+class OtherWeights(InputError):
+    """The engine ran another quantisation of the model."""
+
+
 def refuse_other_weights(case: Case) -> None:
     """Called for a node that no fault explains."""
     graph, results, observation = case.model, case.results, case.replay.observed[case.target]
@@ -43,7 +47,7 @@ def refuse_other_weights(case: Case) -> None:
     model = "another file than" if True in stored else "quantised weights, not those of"
     quantised = f"The engine ran {model} --model: {{}}. Pass the file that the engine loaded as --model."
     if name := _reproduced_by_quantising(case):
-        raise InputError(quantised.format(f"rounding the weights to {name} reproduces its numbers"))
+        raise OtherWeights(quantised.format(f"rounding the weights to {name} reproduces its numbers"))
 
     def pinned(kind: type) -> list[str]:
         return [
@@ -64,7 +68,7 @@ def refuse_other_weights(case: Case) -> None:
         and not norms_differ
         and _QUANTISATION_ERRORS[0] < errors < _QUANTISATION_ERRORS[1] / (1 + (True in stored))
     ):
-        raise InputError(
+        raise OtherWeights(
             quantised.format(f"nearly every product is off by about {errors:.1%}, evenly, as quantisation makes it")
         )
     if other_table and even and (norms_differ or (not norms and True not in stored)):

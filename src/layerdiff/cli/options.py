@@ -29,6 +29,10 @@ ClusterOption = Annotated[
 BudgetOption = Annotated[
     float | None, typer.Option("--budget", metavar="SECONDS", help="Time for the search for causes.")
 ]
+OriginalOption = Annotated[
+    str | None,
+    typer.Option("--original", metavar="MODEL", help="Also compare --model with the model it was converted from."),
+]
 AllowOption = Annotated[
     list[str] | None, typer.Option("--allow", metavar="ID", help="Accept this fault, such as norm.epsilon. Repeatable.")
 ]

@@ -15,6 +15,7 @@ from layerdiff.cli.options import (
     LengthOption,
     ModelOption,
     NoteOption,
+    OriginalOption,
     PromptOption,
     TokensOption,
     TrustOption,
@@ -63,9 +64,7 @@ def command(
         str | None, typer.Option(metavar="TYPE", help="The engine's working type, if the trace misleads: f16, bf16…")
     ] = None,
     budget: BudgetOption = None,
-    original: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Also compare --model with the model it was converted from.")
-    ] = None,
+    original: OriginalOption = None,
     cluster: ClusterOption = None,
     trust_remote_code: TrustOption = False,
     faults: FaultsOption = None,

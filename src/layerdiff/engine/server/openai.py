@@ -30,7 +30,9 @@ def openai_routes(jobs: Jobs) -> APIRouter:
     @router.get("/models")
     async def models() -> Json:
         model = {"id": jobs.model_name, "object": "model", "created": started, "owned_by": "layerdiff"}
-        return {"object": "list", "data": [model | {"max_model_len": jobs.engine.backend.settings.context}]}
+        backend = jobs.engine.backend
+        extras = {"max_model_len": backend.settings.context, "working_type": backend.precision.working.name}
+        return {"object": "list", "data": [model | extras]}
 
     @router.post("/completions")
     async def complete(request: Request) -> Response:

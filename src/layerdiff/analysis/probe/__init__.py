@@ -1,0 +1,1 @@
+"""Checks a running server through its HTTP API alone."""

@@ -1,0 +1,114 @@
+"""Check a running server through its HTTP API."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from layerdiff.analysis.allowing import allow as allow_faults
+from layerdiff.analysis.allowing import read_allowed
+from layerdiff.analysis.detail import measure_detail
+from layerdiff.analysis.probe.reference import usual_precision
+from layerdiff.analysis.probe.stages import probe_server
+from layerdiff.analysis.probe.subject import Subject
+from layerdiff.analysis.provenance import fingerprint
+from layerdiff.analysis.record.baseline import with_baseline
+from layerdiff.api.user_faults import load_fault_files
+from layerdiff.errors import InputError
+from layerdiff.finding import Report
+from layerdiff.inputs.default import DEFAULT_LENGTH, default_run
+from layerdiff.models.files import open_files
+from layerdiff.models.model import ModelSource, load_model
+from layerdiff.models.tokenizer import find_tokenizer
+from layerdiff.numerics.formats import format_named
+from layerdiff.progress import Progress, silent
+from layerdiff.report.files import ReportPaths, check_report_paths, needs_detail, read_report
+from layerdiff.report.provenance import stamp
+from layerdiff.report.result import Result
+from layerdiff.servers.discovery import connect
+
+_LONGEST = 8192
+_OTHER_TOKENS = 192  # enough for any reply, and for the haiku with its prompt
+
+
+def probe(
+    url: str,
+    model: ModelSource,
+    *,
+    served_model: str | None = None,
+    length: int | None = None,
+    precision: str | None = None,
+    budget: float | None = None,
+    timeout: float = 120.0,
+    seed: int | None = None,
+    original: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+    faults: Iterable[str | os.PathLike[str]] = (),
+    allow: str | Iterable[str] = (),
+    baseline: str | os.PathLike[str] | Report | None = None,
+    note: str | None = None,
+    report: ReportPaths = None,
+    detail: bool = False,
+    progress: Progress = silent,
+) -> Result:
+    """Check the tokens, numbers, state and sampler of the server at `url`, which has loaded `model`.
+
+    The arguments are the options of `layerdiff probe`. An API key is read from LAYERDIFF_API_KEY.
+    Raises InputError on bad input, and where the server cannot be reached or understood.
+    """
+    paths = check_report_paths(report)
+    allowed = read_allowed(allow)
+    earlier = baseline if baseline is None or isinstance(baseline, Report) else read_report(baseline)
+    _check_numbers(length, budget, timeout, seed)
+    if precision is not None:
+        format_named(precision)
+    load_fault_files(faults)
+    progress("Opening the model", 0)
+    loaded = load_model(model, original=original, trust_remote_code=trust_remote_code)
+    if original is not None:
+        open_files(original)
+    tokenizer = find_tokenizer(loaded.files)
+    if tokenizer is None:
+        raise InputError(
+            f"A probe needs the model's tokenizer, and {loaded.name} has none that layerdiff can run. "
+            "Pass the model's own folder, with its tokenizer.json, or use `layerdiff check` with --tokens."
+        )
+    provenance = stamp(fingerprint(loaded), note=note)
+    progress("Finding the server's API", 0)
+    with connect(url, timeout, served_model) as server:
+        rounding = usual_precision(server, loaded, precision)
+        subject = Subject(
+            server,
+            loaded.for_length(max(length or 0, DEFAULT_LENGTH) + _OTHER_TOKENS),
+            tokenizer,
+            rounding,
+            np.random.default_rng(seed),
+        )
+        probed = probe_server(subject, length, budget, progress)
+    found = probed.report
+    if original is not None:
+        from layerdiff.api.audit import with_conversion
+
+        found = with_conversion(found, loaded, os.fspath(original), default_run(loaded), None, progress)
+        found.compared = ["conversion", *found.compared]
+    found = allow_faults(found, allowed, probed.conclusive)
+    if probed.examination and (detail or needs_detail(paths)):
+        found.detail = measure_detail(probed.examination, loaded, progress)
+    if earlier is not None:
+        found = with_baseline(found, earlier, "the baseline" if baseline is earlier else str(baseline))
+    result = Result.of(replace(found, provenance=provenance))
+    result.save(paths)
+    return result
+
+
+def _check_numbers(length: int | None, budget: float | None, timeout: float, seed: int | None) -> None:
+    if length is not None and not 0 < length <= _LONGEST:
+        raise InputError(f"--length is {length}. Ask for 1 to {_LONGEST} tokens.")
+    if budget is not None and not budget >= 0:
+        raise InputError(f"--budget is {budget}. Give a number of seconds.")
+    if not 0 < timeout < math.inf:
+        raise InputError(f"--timeout is {timeout}. Give a number of seconds above 0.")
+    if seed is not None and seed < 0:
+        raise InputError(f"--seed is {seed}. Give 0 or more.")
