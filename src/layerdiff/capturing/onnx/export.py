@@ -48,7 +48,7 @@ def open_parts(path: Path) -> tuple[Part, Part]:
     if first != later:
         return _read(first), _read(later)
     whole = _read(path)
-    switches = (node for node in whole.model.graph.node if node.op_type == "If" and node.input[0] == BRANCH_INPUT)
+    switches = (node for node in whole.model.graph.node if node.op_type == "If" and BRANCH_INPUT in node.input)
     if switch := next(switches, None):
         with parsing(path, "a merged decoder", "Export it again."):
             return _branch(whole, switch, "else_branch"), _branch(whole, switch, "then_branch")

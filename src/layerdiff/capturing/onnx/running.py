@@ -41,12 +41,12 @@ def record_export(model: Model, run: Run, output: Path, options: EngineOptions, 
     """Returns how the engine crashed, if it did."""
     path, provider = find_file(options.onnx, model), _provider(options.device)
     first, later = open_parts(path)
+    keys = next((node for node in model.graph if isinstance(node.operation, Cache) and node.heads), None)
     with parsing(path, "an exported decoder", "Export it again."):
         calls = _plan(run, first, later, options.cache)
         signatures = {call.part: call.signature for call in calls}
         exposed = {part: expose_values(part.model.graph, signature.tokens) for part, signature in signatures.items()}
-    keys = next((node for node in model.graph if isinstance(node.operation, Cache) and node.heads), None)
-    empty = calls[0].signature.empty_pasts(*((keys.heads, keys.width // keys.heads) if keys else (1, 1)))
+        empty = calls[0].signature.empty_pasts(*((keys.heads, keys.width // keys.heads) if keys else (1, 1)))
 
     # Calls come to a part in one run, and each session holds the weights.
     @lru_cache(maxsize=1)
