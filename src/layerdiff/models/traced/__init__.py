@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from layerdiff.errors import InputError
 from layerdiff.graph.node import Graph
 from layerdiff.numerics.formats import Array
 from layerdiff.weights.store import Store
@@ -53,6 +54,11 @@ class Checkpoint:
     name: str
     path: Path
     trust_remote_code: bool = False
+
+    def refusal(self, reason: str) -> InputError:
+        return InputError(
+            f"{self.name} cannot be the reference: {reason}. Compare two traces with `layerdiff diff` instead."
+        )
 
 
 @dataclass(frozen=True)

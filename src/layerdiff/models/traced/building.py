@@ -1,8 +1,7 @@
 """Puts a graph together from two short runs of a model, and tests each of its pieces on the second."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -16,13 +15,13 @@ from layerdiff.graph.run import Run
 from layerdiff.models.traced import Checkpoint, Feeding, Part, Place, Traced
 from layerdiff.models.traced.attention import Attention, find_attention, plain_nodes
 from layerdiff.models.traced.gguf_weights import Placement
+from layerdiff.models.traced.isolating import find_stand_ins, own_code_for
 from layerdiff.models.traced.loading import cause_of, quietly, run_calls
 from layerdiff.models.traced.naming import name_steps
 from layerdiff.models.traced.network import Network, has_boundaries
-from layerdiff.models.traced.own_code import OwnCode, Stretch, stand_ins
 from layerdiff.models.traced.parameters import Shelf
 from layerdiff.models.traced.recognising import SAME, Recogniser, worst_row
-from layerdiff.models.traced.steps import PRODUCTS, Cutter, Step, in_order
+from layerdiff.models.traced.steps import Cutter, Step, in_order
 from layerdiff.models.traced.tape import record
 from layerdiff.numerics.formats import Array
 
@@ -67,7 +66,7 @@ def trace(checkpoint: Checkpoint, loaded: Any, placement: Placement, notes: list
     steps = in_order(logits, steps)
     name_steps(steps, cutter.layers, attentions)
 
-    make = partial(_own_code, checkpoint, cutter, stand_ins(tapes, _LENGTHS), tokens[: _LENGTHS[1]])
+    make = partial(own_code_for, checkpoint, cutter, find_stand_ins(tapes, _LENGTHS), tokens[: _LENGTHS[1]])
     graph = Graph(
         Node(step.name, step.operation or make(step), tuple(each.name for each in step.inputs), step.width, step.heads)
         for step in steps
@@ -119,77 +118,16 @@ def _name_ends(cutter: Cutter, checkpoint: Checkpoint) -> tuple[Step, Step]:
     embed = at.get((cutter.layers[0], "input")) if cutter.layers else None
     logits = at.get(((("", 0),), "output"))
     if embed is None or logits is None:
-        raise _refusal(checkpoint, "it has no list of layers with a row of values for each token")
+        raise checkpoint.refusal("it has no list of layers with a row of values for each token")
     if not np.isfinite(logits.values).all():
         raise InputError(f"{checkpoint.name} gives NaN or infinity in transformers. Check the model's files.")
     if worst_row(logits.sites[-1].second_values, logits.values[: _LENGTHS[1]]) > _CAUSAL:
-        raise _refusal(checkpoint, "its logits for a token depend on the tokens after it")
+        raise checkpoint.refusal("its logits for a token depend on the tokens after it")
     embed.role, logits.role = "embed", "logits"
     for layer, call in enumerate(cutter.layers):
         if (step := at.get((call, "output"))) and step.layer == layer:
             step.role = "out"
     return embed, logits
-
-
-def _refusal(checkpoint: Checkpoint, reason: str) -> InputError:
-    return InputError(
-        f"{checkpoint.name} cannot be the reference: {reason}. Compare two traces with `layerdiff diff` instead."
-    )
-
-
-def _own_code(
-    checkpoint: Checkpoint, cutter: Cutter, stand_ins: Mapping[Any, Callable[[int], Any]], tokens: Array, step: Step
-) -> OwnCode:
-    network, target = cutter.network, step.sites[0]
-    pins, inputs = {}, dict[int, Array]()
-    for site in step.flow.sites:
-        pins[site] = [(step.inputs.index(part), columns) for part, columns in _parts(cutter.step_at[site])]
-        inputs |= {index: site.second_values[:, slice(None) if each is None else each] for index, each in pins[site]}
-    values = [inputs[index] for index in range(len(step.inputs))]
-    inside = {target.call} if target.side != "input" else set()
-    inside |= step.flow.calls | {site.call if site.side == "product" else site.call[:-1] for site in pins}
-    running = frozenset(call[:length] for call in inside for length in range(1, len(call) + 1))
-    stretch = Stretch(network, stand_ins, pins, target, running)
-
-    def reproduces(stretch: Stretch, rows: slice) -> bool:
-        try:
-            with quietly():
-                result = stretch.run(tokens[rows], [each[rows] for each in values])
-        except Exception:  # the model's code need not cope with zeros from the modules that are left out
-            return False
-        return worst_row(result, target.second_values[rows]) < SAME
-
-    if not reproduces(stretch, np.s_[:]):
-        # Modules can hand each other values in ways that the tape does not see.
-        stretch = replace(stretch, stand_ins={})
-        if not reproduces(stretch, np.s_[:]):
-            raise _refusal(checkpoint, f"{target.label} does not follow from the outputs of the modules before it")
-    by_row = not step.flow.cores and reproduces(stretch, np.s_[::-1])
-    paths = [path for path in network.shelf.weights if path in step.flow.parameters]
-    module = (target.call[:-1] if target.side == "input" else target.call)[-1][0]
-    return OwnCode(
-        {path.removeprefix(f"{module}."): network.shelf.weights[path] for path in paths},
-        () if by_row else tuple(range(len(step.inputs))),
-        tuple(name for name in ("silu", "gelu", "relu", "sigmoid") if name in step.flow.operations),
-        None,
-        1.0 if step.flow.cores else None,
-        module,
-        stretch,
-        by_row,
-        not by_row and not step.flow.cores and bool(step.flow.operations & PRODUCTS),
-        next((step.inputs.index(each) for each in _expanded(step, cutter) if each in step.inputs), None),
-    )
-
-
-def _expanded(step: Step, cutter: Cutter) -> Iterator[Step]:
-    """The inputs that give an attention both its keys and its values, but not its queries."""
-    for core in step.flow.cores:
-        queries, keys, values = ({cutter.step_at[site] for site in flow.sites} for flow in core.flows)
-        yield from (keys & values) - queries
-
-
-def _parts(step: Step) -> Sequence[tuple[Step, Array | None]]:
-    return step.parts or [(step, None)]
 
 
 def _places(cutter: Cutter, kept: set[Step]) -> dict[str, list[Place | None]]:
@@ -201,8 +139,8 @@ def _places(cutter: Cutter, kept: set[Step]) -> dict[str, list[Place | None]]:
     # A value that the model takes out again unchanged would look like a logger's reused buffer.
     firsts = set({step.values.tobytes(): step for step in reversed(cutter.steps)}.values())
     for site, step in cutter.step_at.items():
-        if site.path and step in firsts and all(part in kept for part, _ in _parts(step)):
-            parts: tuple[Part, ...] = tuple((part.name, columns) for part, columns in _parts(step))
+        if site.path and step in firsts and all(part in kept for part, _ in step.pieces):
+            parts: tuple[Part, ...] = tuple((part.name, columns) for part, columns in step.pieces)
             places[site.label][site.turn] = Place(site.layout, parts)
     return places
 

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_unflatten
 
 from layerdiff.errors import InputError
 from layerdiff.graph.black_box import BlackBox
@@ -24,7 +23,6 @@ from layerdiff.models.traced.loading import cause_of, quietly
 from layerdiff.models.traced.network import Arguments, Call, Network, name_of, standing_alone
 from layerdiff.models.traced.noise import Rounder
 from layerdiff.models.traced.steps import PRODUCTS, Site
-from layerdiff.models.traced.tape import Tape
 from layerdiff.numerics.formats import Array
 from layerdiff.numerics.rounding import EXACT
 
@@ -32,37 +30,6 @@ _FEWEST_TOKENS = 2  # a single token takes other paths through a model
 
 StandIn = Callable[[int], Any]
 """Gives zeros in the form of a module's output, for a number of tokens."""
-
-
-def stand_ins(tapes: tuple[Tape, Tape], lengths: tuple[int, int]) -> dict[Call, StandIn]:
-    """For the modules whose outputs have sizes that are fixed, or in proportion to the number of tokens."""
-
-    def maker(first: Any, second: Any) -> StandIn | None:
-        if first is None:
-            return lambda count: None
-        if not isinstance(first, tuple) or not isinstance(second, tuple) or len(first[0]) != len(second[0]):
-            return None
-        sizes = list(zip(first[0], second[0], strict=True))
-        if any(one != other and one * lengths[1] != other * lengths[0] for one, other in sizes):
-            return None
-        # Attention weights are large, and nothing reads them.
-        square = sum(one != other for one, other in sizes) > 1
-
-        def zeros(count: int) -> Tensor:
-            shape = [one if one == other else one * count // lengths[0] for one, other in sizes]
-            return torch.zeros((), dtype=first[1]).expand(shape) if square else torch.zeros(shape, dtype=first[1])
-
-        return zeros
-
-    def whole(makers: list[Any], structure: Any) -> StandIn:
-        return lambda count: tree_unflatten([make(count) for make in makers], structure)
-
-    result = {}
-    for call, (leaves, structure) in tapes[0].outputs.items():
-        others, other_structure = tapes[1].outputs.get(call, ([], None))
-        if structure == other_structure and all(makers := [maker(*pair) for pair in zip(leaves, others, strict=True)]):
-            result[call] = whole(makers, structure)
-    return result
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
@@ -97,6 +97,11 @@ class Step:
     @property
     def width(self) -> int:
         return int(self.values.shape[1])
+
+    @property
+    def pieces(self) -> Sequence[tuple["Step", Array | None]]:
+        """Its parts, or else itself."""
+        return self.parts or [(self, None)]
 
     @property
     def name(self) -> str:
