@@ -39,7 +39,7 @@ def projections(network, layer):
     """The paths of the layer's wide projections that run, in order."""
     paths, hooks = [], []
     for path, module in network.named_modules():
-        wide = getattr(module, "weight", torch.empty(0)).ndim == 2 and min(module.weight.shape) >= 32
+        wide = getattr(getattr(module, "weight", None), "ndim", 0) == 2 and min(module.weight.shape) >= 32
         if wide and re.match(rf"\D*\.{layer}\.", path) and "experts." not in path and "indexer" not in path:
             hooks.append(module.register_forward_hook(lambda *_, path=path: paths.append(path)))
     network(TOKENS, use_cache=False)

@@ -19,8 +19,8 @@ from layerdiff.errors import InputError
 # For each: what is spoilt, how, and the nodes and the kind of cause that the report must give.
 FAULTS = {
     "gpt_neox": [  # parallel residuals, and QKV fused head by head
-        ("gpt_neox.layers.1.attention.query_key_value.bias", "zeros", "1.q 1.k 1.v", "bias"),
-        ("gpt_neox.layers.3.mlp.dense_4h_to_h.weight", "transposed", "3.ffn_out", "weight_layout"),
+        ("gpt_neox.layers.1.attention.query_key_value.weight", "transposed", "1.q 1.k 1.v", "weight_layout"),
+        ("gpt_neox.layers.3.mlp.dense_4h_to_h.bias", "zeros", "3.ffn_out", "bias"),
     ],
     "deepseek_v3": [  # latent attention, and experts that are chosen by group
         ("model.layers.0.self_attn", "unscaled scores", "0.attn", "scale"),
@@ -108,6 +108,23 @@ def test_float32_shows_a_fault_that_bfloat16_would_hide(name, model, other_model
     network.get_parameter(path).mul_(1.0002)
     report = layerdiff.check(captured(network, tmp_path), model(name), budget=0)
     assert [finding.nodes for finding in report.findings] == [[node]]
+
+
+def test_a_padded_batch_with_a_latent_cache(model, other_model, tmp_path):
+    network, ids = others.load(other_model("deepseek_v3")), torch.arange(10, 34).reshape(2, 12)
+    with layerdiff.capture_model(network, tmp_path / "trace"):
+        network.generate(ids, attention_mask=(ids > 13).long(), max_new_tokens=3, do_sample=False, pad_token_id=0)
+    report = layerdiff.check(tmp_path / "trace", model("deepseek_v3"))
+    assert report.verdict == "agrees", report
+    assert not [gap for gap in report.gaps if "kv_b" in gap]
+
+
+def test_a_padding_token_of_zeros_is_no_fault(other_model, tmp_path):
+    folder = with_config(other_model("granite"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][0] = 0
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert layerdiff.check(model=folder, engine="transformers", tokens=[5, 0, 7]).verdict == "agrees"
 
 
 def test_near_ties_between_experts_are_no_fault(other_model, tmp_path):

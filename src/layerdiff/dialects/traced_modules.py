@@ -46,13 +46,15 @@ def name_places(trace: Trace, traced: Traced) -> tuple[Named, Trace]:
                 assert place is not None
                 # Of the outputs that hold one node, the outermost is what the model goes on with.
                 if (node, sequence, call) not in chosen or not entering:
-                    chosen[node, sequence, call] = [_as_rows(each, place, columns, trace) for each in own]
+                    chosen[node, sequence, call] = list(
+                        filter(None, (_as_rows(each, place, columns, trace) for each in own))
+                    )
     direct = {record.name for record in others}
     named = [(node, each) for (node, _, _), records in chosen.items() if node not in direct for each in records]
     return named, replace(trace, records=others)
 
 
-def _as_rows(record: Record, place: Place, columns: Array | None, trace: Trace) -> Record:
+def _as_rows(record: Record, place: Place, columns: Array | None, trace: Trace) -> Record | None:
     """`[tokens, width]`. A record in another layout than the reference's is left for the usual rules."""
     layout, width = place.layout, int(np.prod(place.layout.shape))
     count = record.size // width
@@ -67,8 +69,8 @@ def _as_rows(record: Record, place: Place, columns: Array | None, trace: Trace) 
         stop = sum(map(len, trace.calls[: record.call + 1]))
         # A module may run on the whole cache, or only on the tokens whose logits are wanted.
         kept = min(count, len(trace.calls[record.call]))
-        if count > kept and count != stop:
-            return record
+        if count > kept and count != stop:  # a cache with spare rows, or with padding
+            return None
         positions = tuple(range(stop - kept, stop)) if kept < len(trace.calls[record.call]) else None
     if (layout.for_tokens(count)[-1], kept) == (width, count) and columns is None:
         return replace(record, positions=positions)

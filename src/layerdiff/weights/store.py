@@ -65,18 +65,27 @@ class Weight:
     order: tuple[int, ...] | None = None
     """The order in which the engine keeps the outputs, if it is another than the file's."""
 
+    scattered: tuple[int, ...] | None = None
+    """The outputs of this part of a fused tensor, where they do not follow each other."""
+
+    @property
+    def outputs(self) -> slice | list[int]:
+        """Where it lies in the stored tensor."""
+        return list(self.scattered) if self.scattered else slice(self.first, self.first + self.shape[0])
+
     def read(self, store: Store) -> Array:
         if self.order:
             return replace(self, order=None).read(store).take(self.order, axis=0)
         if self.reader:
             return self.reader(store)
-        if len(self.shape) > 1 and not self.transposed:
+        if len(self.shape) > 1 and not self.transposed and not self.scattered:
             return store.read(self.name, self.first, self.first + self.shape[0])
-        return store.read(self.name).T[self.first : self.first + self.shape[0]]
+        values = store.read(self.name)
+        return (values.T if self.transposed else values)[self.outputs]
 
     def blocks(self, store: Store, outputs: int) -> Iterator[Array]:
         """The first `outputs` rows, a few megabytes at a time."""
-        if self.reader or self.transposed or self.order:
+        if self.reader or self.transposed or self.order or self.scattered:
             yield self.read(store)[:outputs]
             return
         step = max(_BLOCK_VALUES // self.shape[1], 256)
@@ -85,7 +94,7 @@ class Weight:
 
     def rows(self, store: Store, indices: Array) -> Array:
         """Some rows of a table, without reading the rest."""
-        if self.reader or self.transposed:
+        if self.reader or self.transposed or self.scattered:
             table: Array = self.read(store)[indices]
             return table
         return np.concatenate([store.read(self.name, row, row + 1) for row in (self.first + indices).tolist()])

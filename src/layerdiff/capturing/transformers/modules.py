@@ -37,6 +37,7 @@ class _Watcher:
         self.parameters = list(inspect.signature(type(whole).forward).parameters)[1:]
         self.running = self.head_rows_known = False
         self.turns: Counter[str] = Counter()
+        self.token_axes: dict[str, int] = {}
         self.seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def begin(self, module: Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -69,4 +70,15 @@ class _Watcher:
         if self.running and (self.head_rows_known or module is not self.head):
             self.seen[id(tensor)] = tensor
             attributes: dict[str, Any] = {"turn": self.turns[name] - 1} if self.turns[name] > 1 else {}
-            self.session.recorder.record(label, tensor, **attributes)
+            self.session.recorder.record(label, self._own_rows(label, tensor), **attributes)
+
+    def _own_rows(self, label: str, tensor: Tensor) -> Tensor:
+        """Latent attention runs a module on its whole cache. The first call shows which axis holds the tokens."""
+        session = self.session
+        axes = [axis for axis, size in enumerate(tensor.shape) if size == session.count]
+        if not session.start and len(axes) == 1 and axes[0]:
+            self.token_axes[label] = axes[0]
+        axis = self.token_axes.get(label, tensor.ndim)
+        if session.start and axis < tensor.ndim and tensor.shape[axis] == session.stop:
+            return tensor.narrow(axis, session.start, session.count)
+        return tensor

@@ -32,7 +32,7 @@ def _reread(arrange: Callable[[Array, Weight, int], Array], field: str = "weight
     def make(weight: Weight) -> Weight:
         def read(store: Store) -> Array:
             flat = store.read(weight.name).reshape(-1)
-            return arrange(flat, weight, len(flat) // weight.shape[1])[weight.first : weight.first + weight.shape[0]]
+            return arrange(flat, weight, len(flat) // weight.shape[1])[weight.outputs]
 
         return replace(weight, reader=read)
 

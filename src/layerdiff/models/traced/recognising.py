@@ -179,6 +179,8 @@ class Recogniser:
 def _part(weight: Weight, outputs: Array) -> Weight:
     """Some outputs of a weight."""
     shape, first = (len(outputs), *weight.shape[1:]), int(outputs[0])
-    if weight.reader or (np.diff(outputs) != 1).any():
+    if weight.reader:
         weight = weight.viewed(lambda values: values[outputs])
+    elif (np.diff(outputs) != 1).any():
+        weight = replace(weight, scattered=tuple(outputs.tolist()))
     return replace(weight, shape=shape, first=first)
