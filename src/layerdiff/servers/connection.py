@@ -164,9 +164,10 @@ def _parse(url: str) -> httpx.URL:
     """The URL is not quoted in these messages, since it may hold a password."""
     try:
         address = httpx.URL(url if "://" in url else f"http://{url}")
-    except httpx.InvalidURL:
+    except (httpx.InvalidURL, UnicodeError):
         address = httpx.URL()
-    if address.scheme not in ("http", "https") or not address.host or not 0 < (address.port or 80) < 1 << 16:
+    named = re.fullmatch(r"[\w:][\w.:%-]*", address.host)  # httpx escapes a stray bracket, and would look that name up
+    if address.scheme not in ("http", "https") or not named or not 0 < (address.port or 80) < 1 << 16:
         raise InputError("The server's URL is not an HTTP address. Write it as http://127.0.0.1:8080.")
     if address.userinfo or address.query or address.fragment:
         raise InputError(f"The URL holds a user, a query or a fragment. Leave it out; a key goes in {KEY_VARIABLE}.")
