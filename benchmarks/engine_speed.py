@@ -49,7 +49,9 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    print("| File | Decode | llama.cpp | Ratio | Weights read, GB/s | Memory, GB/s | Prefill | llama.cpp | Ratio |")
+    print(
+        "| File | Decode | llama.cpp | Ratio (by round) | Weights read, GB/s | Memory, GB/s | Prefill | llama.cpp | Ratio |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for path in options.models:
         engine = layerdiff.load_engine(path, threads=options.threads)
@@ -63,9 +65,11 @@ def main():
             for _ in range(options.rounds)
         ]
         memory, decode, prefill, their_decode, their_prefill = map(median, zip(*rounds, strict=True))
+        ratios = [ours / theirs for _, ours, _, theirs, _ in rounds]
         size = sum(tensor.size for tensor in engine.model.store.tensors.values())
         print(
             f"| {path.stem} | {decode:.0f} | {their_decode:.0f} | {decode / their_decode:.2f} "
+            f"({min(ratios):.2f} to {max(ratios):.2f}) "
             f"| {decode * size / 1e9:.0f} | {memory / 1e9:.0f} "
             f"| {prefill:,.0f} | {their_prefill:,.0f} | {prefill / their_prefill:.2f} |",
             flush=True,

@@ -39,6 +39,24 @@ def test_every_weight_type_agrees(type_name, tiny_model, tmp_path, monkeypatch):
     assert report.verdict == "agrees", report
 
 
+def test_quantised_experts_agree(tiny_model, tmp_path):
+    path = gguf_files.convert(tiny_model("mixtral"), tmp_path / "model.gguf", "Q8_0")
+    assert "ffn_out" not in plain_roles(path)
+    report = layerdiff.check(model=path, engine="builtin", tokens=[IDS[:19], [7], [9]])
+    assert report.verdict == "agrees", report
+
+
+def test_sizes_that_fill_no_whole_vector_agree(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 60, "intermediate_size": 77, "num_attention_heads": 3, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=515, num_hidden_layers=2, head_dim=40, initializer_range=0.2, **sizes)
+    transformers.set_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    report = layerdiff.check(model=tmp_path, engine="builtin", tokens=[IDS[:35], [7]], threads=2)
+    assert report.verdict == "agrees", report
+
+
 @pytest.mark.parametrize("fixture", ["gpt2_folder", "smollm_folder"])
 def test_greedy_text_equals_that_of_transformers(fixture, request):
     import torch

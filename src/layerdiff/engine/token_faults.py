@@ -46,6 +46,6 @@ def _first_token(model: Model, tokenizer: Tokenizer, fault: str) -> int:
 
 def _cut(tokenizer: Tokenizer, token: int) -> list[int]:
     """The token without its last character, and that character, if both are tokens."""
-    piece = tokenizer.id_to_token(token)
-    parts = [tokenizer.token_to_id(part) for part in (piece[:-1], piece[-1:])]
-    return [token] if None in parts or token in tokenizer.get_added_tokens_decoder() else parts
+    piece = tokenizer.id_to_token(token) or ""
+    head, last = tokenizer.token_to_id(piece[:-1]), tokenizer.token_to_id(piece[-1:])
+    return [token] if head is None or last is None or token in tokenizer.get_added_tokens_decoder() else [head, last]

@@ -87,7 +87,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, framed: bool = True) -> lis
     with parsing("The model's tokenizer", "fit for this prompt", "Give ids with --tokens."):
         ids: list[int] = tokenizer.encode(prompt, add_special_tokens=framed).ids
     if not ids:
-        raise InputError("--prompt is empty. Give some text, or leave it out.")
+        raise InputError("--prompt is empty. Give some text.")
     return ids
 
 

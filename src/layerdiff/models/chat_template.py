@@ -39,7 +39,9 @@ class ChatTemplate:
         names = {**self._markers, **names, "messages": messages, "add_generation_prompt": add_generation_prompt}
         request = json.dumps([self.source, names, (now or datetime.now()).isoformat()])
         with self._lock:
-            process = self._process = self._process or self._start()
+            if self._process is None or self._process.poll() is not None:
+                self._process = self._start()
+            process = self._process
             assert process.stdin and process.stdout
             print(request, file=process.stdin, flush=True)
             line = process.stdout.readline()

@@ -1,7 +1,7 @@
 """The server, with both APIs over one queue."""
 
 import socket
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import uvicorn
@@ -19,7 +19,8 @@ class Server(uvicorn.Server):
     def __init__(self, engine: Engine, queue: int) -> None:
         name = engine.model.name
         # Clients learn the model's name, and not where it lies.
-        self._jobs = Jobs(engine, Path(name).absolute().name if Path(name).exists() else name, queue)
+        engine.model = replace(engine.model, name=Path(name).absolute().name if Path(name).exists() else name)
+        self._jobs = Jobs(engine, queue)
         super().__init__(uvicorn.Config(_build_app(self._jobs), log_level="warning", timeout_graceful_shutdown=5))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -61,8 +61,8 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, engine: Engine, name: str, capacity: int) -> None:
-        self.engine, self.model_name, self._capacity = engine, name, capacity
+    def __init__(self, engine: Engine, capacity: int) -> None:
+        self.engine, self.model_name, self._capacity = engine, engine.model.name, capacity
         self._thread = ThreadPoolExecutor(1, "layerdiff-jobs")
         self._open: dict[Job, asyncio.Task[None]] = {}
         """The jobs whose clients are still connected."""
