@@ -82,14 +82,14 @@ _CONFIGS = {
 }
 
 
-def build(name, folder) -> Path:
+def build(name, folder, **changes) -> Path:
     """Write the model `name` (config.json and model.safetensors) into `folder`, and return that folder."""
     # Imported late: they take seconds, and the names above are wanted when tests are collected.
     import torch
     import transformers
 
     model_type, options = _CONFIGS[name]
-    config = transformers.AutoConfig.for_model(model_type, **_COMMON, **options)
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON, **options | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(list(_CONFIGS).index(name))
     with torch.no_grad():

@@ -1,12 +1,14 @@
 """The model's values under the pairs that are made so far."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
 
 from layerdiff.analysis.matching.index import Fits, Index, Table, table_of
+from layerdiff.analysis.matching.outline import Outline, outline_of
 from layerdiff.analysis.matching.views import View
 from layerdiff.finding import Basis
 from layerdiff.graph.node import Context, Node
@@ -31,10 +33,18 @@ class Pair:
     error: float | None = None
 
 
+def ranked(fits: Fits) -> dict[int, float]:
+    evidence = fits.evidence[0]
+    ranks = np.argsort(-evidence, kind="stable")[: np.count_nonzero(evidence >= RELATED)]
+    return dict(zip(fits.views[ranks].tolist(), evidence[ranks].tolist(), strict=True))
+
+
 class Course:
     """Nodes are computed in order, on the rows before `stop`, and later nodes read the paired values."""
 
-    def __init__(self, model: Model, run: Run, index: Index, stop: int) -> None:
+    def __init__(self, model: Model, run: Run, index: Index, stop: int, keep_weights: Callable[[], object]) -> None:
+        self.keep_weights = keep_weights
+        """To be called before the same layers run again and again."""
         self.graph, self.store, self.run, self.index, self.stop = model.graph, model.store, run, index, stop
         self.nodes = list(model.graph)
         self.pairs: dict[str, Pair] = {}
@@ -56,6 +66,22 @@ class Course:
     @property
     def floor(self) -> float:
         return self.tolerance / 8
+
+    @cached_property
+    def outline(self) -> Outline:
+        return outline_of([*self.index.views, *(pair.views[0] for pair in self.pairs.values())], self.graph)
+
+    def has_stream_tensor(self, node: Node) -> bool:
+        """Whether the layer of a node has a pair as wide as the residual stream."""
+        end = self.ends[self.graph.order[node.name]]
+        layer = (each for each in self.nodes[self.ends.index(end) : end] if each.layer is not None)
+        return any(each.name in self.pairs and each.width == self.outline.stream.width for each in layer)
+
+    def favour(self, node: Node) -> int:
+        """The residual stream changes little within a layer. Its tensor is more likely of the role that the layer
+        before was captured at, or else the layer's output. This counts those reasons."""
+        before, at = self.graph.sibling(node, node.role, -1), self.graph.order[node.name]
+        return bool(before and before.name in self.pairs) + (at + 1 == self.ends[at] or node.layer is None)
 
     def next_end(self, at: int) -> int:
         """The index after the layer that follows a node's."""
@@ -93,6 +119,10 @@ class Course:
         table = self._tables[view]
         return table.compare(values, self.floor) if table else None
 
+    def related(self, node: Node, values: Array) -> dict[int, float]:
+        """The free views that resemble a node's values, the best first, with their evidence."""
+        return ranked(self.index.compare(node, values, self.floor))
+
     def add(self, name: str, pair: Pair) -> None:
         self.pairs[name] = pair
         for view in pair.views:
@@ -104,7 +134,8 @@ class Course:
 
     def clear(self, node: Node) -> None:
         """Note that the pair of a node is exact."""
-        self.pairs[node.name].exact = True
+        pair = self.pairs[node.name]
+        pair.exact, pair.basis = True, "values" if pair.basis == "resemblance" else pair.basis
         waiting = list(node.inputs)
         while waiting:
             name = waiting.pop()

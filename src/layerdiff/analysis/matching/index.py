@@ -20,6 +20,7 @@ from layerdiff.numerics.formats import BFLOAT16, Array
 EARLY_ROWS = 4
 _SPREAD_ROWS = 4
 _COLUMNS = 48
+_FOR_DIRECTION = 0.4  # an error of 1 or more hides what the cosine still shows
 _SAMPLED_HEADS, _RECENT_KEYS = 8, 6
 
 
@@ -41,7 +42,8 @@ class Table:
     members: Array
     rows: Array
     samples: Array
-    """`[rows, columns, views]`"""
+    """`[rows, columns, views]`, with 0 for what is not finite."""
+    void: Array
 
     @cached_property
     def squares(self) -> Array:
@@ -64,8 +66,10 @@ class Table:
         theirs = np.vecdot(weighted, expected)[..., None] + 1e-30
         shared, own = weighted @ self.samples[:count], weights @ self.squares[:count]
         plain = np.where(theirs > 1e-20, (own - 2 * shared) / theirs + 1, 1).clip(floor**2, 1)
-        turned = (1 - shared.clip(0) ** 2 / (own * theirs + 1e-30)).clip(floor**2, 1)
-        return Fits(self.members, np.log(plain * turned).mean(axis=0) / -4, np.sqrt(plain[:EARLY_ROWS].mean(axis=0)))
+        cosine = shared / np.sqrt(own * theirs + 1e-30)
+        turned = (1 - cosine.clip(0) ** 2).clip(floor**2, 1)
+        evidence = (_FOR_DIRECTION * cosine - np.log(plain * turned) / 4).mean(axis=0)
+        return Fits(self.members, evidence, np.sqrt(plain[:EARLY_ROWS].mean(axis=0)))
 
 
 class Index:
@@ -88,6 +92,20 @@ class Index:
     def free(self) -> Array:
         free: Array = self._takers == 0
         return free
+
+    def is_plainest(self, number: int) -> bool:
+        """Whether no other view of its records takes their rows in a more usual way."""
+        return self.views[number].layout.placement.oddness <= self._least_oddness[self.views[number].series[0]]
+
+    @cached_property
+    def _least_oddness(self) -> dict[Stray, int]:
+        oddness = [view.layout.placement.oddness for view in self.views]
+        return {stray: min(oddness[number] for number in numbers) for stray, numbers in self.of_stray.items()}
+
+    @cached_property
+    def void(self) -> set[int]:
+        """The views whose samples are all NaN or infinite."""
+        return {int(number) for table in self._tables for number in table.members[table.void]}
 
     @cached_property
     def coarse(self) -> bool:
@@ -157,7 +175,9 @@ def _tables(views: Sequence[View], stop: int) -> Iterator[Table]:
     for group in groups.values():
         members, samples = zip(*group, strict=True)
         example = views[members[0]]
-        yield Table(example, np.array(members), rows_of(example.layout), _finite(np.stack(samples, axis=-1)))
+        stacked = np.stack(samples, axis=-1)
+        void = ~np.isfinite(stacked).any(axis=(0, 1))
+        yield Table(example, np.array(members), rows_of(example.layout), _finite(stacked), void)
 
 
 def _sampled_rows(rows: Array, stop: int, skip_first: bool) -> Array:

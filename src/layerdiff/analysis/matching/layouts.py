@@ -135,7 +135,10 @@ class Layouts:
             for width in sorted(self._widths | self._fusions.keys()):
                 if not any(total % width for total in totals) and max(totals) > width and width not in shapes[0][1:]:
                     counts = [total // width for total in totals]
-                    if sum(counts) in (len(self._run), len(self._run.call_lengths)) or records[0].call is not None:
+                    plausible = (
+                        sum(counts) in (len(self._run), len(self._run.call_lengths)) or records[0].call is not None
+                    )
+                    if plausible and (rank == 1 or counts[0] == 1 or counts[0] not in shapes[0]):
                         yield tuple((count, width) for count in counts), (0, 1)
 
     def _of_rows(self, whole: Layout, rest: Shape) -> Iterator[Layout]:

@@ -1,8 +1,10 @@
 """Pairs tensors with nodes from their shapes, order and values. See docs/matching.md."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
@@ -23,6 +25,7 @@ from layerdiff.models.model import Model
 from layerdiff.trace.trace import Record
 
 _ENOUGH_ROWS = 128
+_KEPT_WEIGHTS = 1 << 30  # bytes, once a pairing needs trials
 
 
 @dataclass
@@ -35,14 +38,21 @@ class Matching:
 
 def match(model: Model, run: Run, strays: Sequence[Stray], held: Mapping[str, tuple[Observation, int]]) -> Matching:
     """Find nodes for the `strays`. `held` has the nodes that are bound already, each with its place in the trace."""
-    with np.errstate(all="ignore"):  # overflow and NaN are results here, not accidents
-        return _Matcher(model, run, strays, held).run()
+    with np.errstate(all="ignore"), ExitStack() as stack:  # overflow and NaN are results here, not accidents
+        keep_weights = cache(lambda: stack.enter_context(model.store.keeping(_KEPT_WEIGHTS)))
+        return _Matcher(model, run, strays, held, keep_weights).run()
 
 
 class _Matcher:
     def __init__(
-        self, model: Model, run: Run, strays: Sequence[Stray], held: Mapping[str, tuple[Observation, int]]
+        self,
+        model: Model,
+        run: Run,
+        strays: Sequence[Stray],
+        held: Mapping[str, tuple[Observation, int]],
+        keep_weights: Callable[[], object],
     ) -> None:
+        self._keep_weights = keep_weights
         self._model, self._run, self._strays, self._held = model, run, strays, held
         self._lookalikes = Lookalikes(model.store)
         self._output = output = list(model.graph)[-1]
@@ -110,7 +120,7 @@ class _Matcher:
     def _walk(
         self, index: Index, pairs: Mapping[str, Pair], predicted: dict[int, str], thorough: bool
     ) -> tuple[Course, Walk]:
-        course = Course(self._model, self._run, index, self._stop)
+        course = Course(self._model, self._run, index, self._stop, self._keep_weights)
         for name, pair in pairs.items():
             course.add(name, pair)
         for name in (name for name, pair in pairs.items() if pair.exact):
@@ -141,18 +151,19 @@ class _Matcher:
         if any(name not in course.pairs for name in predicted.values()):
             return True
         faulty = any(not pair.exact and pair.basis != "name" for pair in course.pairs.values())
-        open_ended = {each.standing for stray, each in left.items() if stray in course.index.of_stray}
+        index = course.index
+        open_ended = {each.standing for stray, each in left.items() if set(index.of_stray.get(stray, ())) - index.void}
         return "suspect" in open_ended or (faulty and "unknown" in open_ended)
 
     @staticmethod
     def _kept(course: Course, predicted: dict[int, str]) -> dict[str, Pair]:
-        """The pairs that are sure, and that the pattern does not put elsewhere."""
+        """The pairs that the pattern has nothing to add to, and nothing against."""
         places = {course.index.views[number].series: name for number, name in predicted.items()}
 
         def is_kept(name: str, pair: Pair) -> bool:
             other = places.get(pair.views[0].series, name)
             contradicted = other not in course.pairs and not pair.views[0].layout.fused
-            return pair.basis != "resemblance" and not contradicted
+            return not contradicted and (pair.basis != "resemblance" or name not in places.values())
 
         return {name: pair for name, pair in course.pairs.items() if is_kept(name, pair)}
 

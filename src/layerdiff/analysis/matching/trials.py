@@ -1,6 +1,6 @@
 """Tests a pairing by the nodes after it. A tensor is a node's if the engine's later values were computed from it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ from layerdiff.analysis.matching.views import View
 from layerdiff.graph.node import Node
 from layerdiff.numerics.formats import Array
 
+FAVOUR = 0.5
+"""The evidence that a name, a pattern or a likely role is worth."""
 _DECISIVE = 0.7  # in evidence: half or twice the error
 _NODES_INTO_NEXT_LAYER = 4
 
@@ -28,6 +30,8 @@ class Outcomes:
     """By how much that is more than with nothing pinned."""
     confirmed: Array
     """A later tensor is exact only with the option, by way of weights or other tensors that belong to this place."""
+    exact: Array
+    """Such a tensor is exact with the option, and as near as without it."""
     refuted: Array
     """A later tensor is exact only without it."""
     later: Array
@@ -46,18 +50,16 @@ def rows_for(course: Course, node: Node, view: View) -> int:
 class Trial:
     """Runs on from the tried nodes, with a lane for each option and lane 0 for none."""
 
-    def __init__(
-        self, course: Course, nodes: Sequence[Node], options: Sequence[Option], favour: Callable[[Node], float]
-    ) -> None:
-        self._course, self._nodes, self._options, self._favour = course, nodes, options, favour
+    def __init__(self, course: Course, nodes: Sequence[Node], options: Sequence[Option]) -> None:
+        self._course, self._nodes, self._options = course, nodes, options
         self._stop = max(rows_for(course, nodes[0], option[0]) for option in options)
         self._own = np.zeros((len(options), len(course.index.views)), bool)
         for own, option in zip(self._own, options, strict=True):
             own[[number for view in option for number in course.index.rivals(view)]] = True
         self._best = np.zeros(len(options))
         count = len(options)
-        numbers, flags = np.zeros((3, count)), np.zeros((2, count), bool)
-        self._outcomes = Outcomes(numbers[0], numbers[1], flags[0], flags[1], numbers[2])
+        numbers, flags = np.zeros((3, count)), np.zeros((3, count), bool)
+        self._outcomes = Outcomes(numbers[0], numbers[1], flags[0], flags[1], flags[2], numbers[2])
 
     def run(self, far: bool) -> Outcomes:
         """Look to the end of the layer or, if `far`, until a later tensor tells something."""
@@ -75,7 +77,7 @@ class Trial:
                 inputs = [local[each] if each in local else course.leading(each, self._stop) for each in node.inputs]
                 values = course.compute(node, inputs)[:, : self._stop]
                 # RoPE or a softmax joins the tensors of any layer just as well.
-                if len(node.inputs) > 1 or node.operation.weights() or not anchored.isdisjoint(node.inputs):
+                if node.operation.weights() or any(each in anchored or each not in reached for each in node.inputs):
                     anchored.update([node.name] * bool(sources))
                 if len(sources) == len(tried) and not node.operation.copies:
                     self._hear(node, values, node.name in anchored)
@@ -91,7 +93,9 @@ class Trial:
                     local.pop(source, None)
                     reached.pop(source, None)
             told = at + 1 == course.ends[at] > course.ends[last] and self._best.max() >= RELATED
-            if at >= last and (not reached or told or outcomes.confirmed.any() or outcomes.refuted.all()):
+            if at >= last and (
+                not reached or told or outcomes.confirmed.any() or (outcomes.refuted | outcomes.exact).all()
+            ):
                 break
         return outcomes
 
@@ -115,7 +119,7 @@ class Trial:
         own = np.zeros((len(self._options), 1), bool) if pair else self._own[:, fits.views]
         plain = fits.evidence[0]
         leads = own & (plain >= max(plain.max(), RELATED))
-        outcomes.later = np.maximum(outcomes.later, leads.any(axis=1) * (plain.max() + self._favour(node)))
+        outcomes.later = np.maximum(outcomes.later, leads.any(axis=1) * (plain.max() + FAVOUR * course.favour(node)))
 
         told = np.where(own, -1, np.maximum(fits.evidence[1:], plain))
         witness, lanes = told.argmax(axis=1), np.arange(1, len(values))
@@ -125,7 +129,9 @@ class Trial:
         self._best[heard] = told.max(axis=1)[heard]
         outcomes.strength[heard], outcomes.gain[heard] = strength[heard], gain[heard]
         valid = (told.max(axis=1) >= RELATED) & ~outcomes.refuted
-        confirmed = valid & anchored & (gain > _DECISIVE) & (fits.early[lanes, witness] < course.tolerance)
+        exact = valid & (anchored or pair is not None) & (fits.early[lanes, witness] < course.tolerance)
+        confirmed = exact & (gain > _DECISIVE)
+        outcomes.exact |= exact & (gain > -_DECISIVE)
         outcomes.strength[confirmed] = strength[confirmed]
         outcomes.confirmed |= confirmed
         outcomes.refuted |= valid & (gain < -_DECISIVE) & (fits.early[0, witness] < course.tolerance)

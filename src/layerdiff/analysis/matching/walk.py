@@ -5,16 +5,17 @@ again a layer later, when it is known which tensors found no better place.
 """
 
 from collections.abc import Mapping
+from itertools import islice
 
 import numpy as np
 
 from layerdiff.analysis.matching.choosing import Chooser
-from layerdiff.analysis.matching.course import RELATED, WIDEST_TOLERANCE, Course, Pair
+from layerdiff.analysis.matching.course import WIDEST_TOLERANCE, Course, Pair, ranked
 from layerdiff.graph.node import Node
 from layerdiff.numerics.formats import Array
 
 _REMEMBERED = 8
-_MOST_TWINS = 6
+_FAR_MORE = 1.2  # in evidence
 
 
 class Walk:
@@ -81,10 +82,9 @@ class Walk:
     def _look_up(self, node: Node, values: Array) -> None:
         course = self._course
         fits = course.index.compare(node, values, course.floor)
-        evidence, ranks = fits.evidence[0], np.argsort(-fits.evidence[0], kind="stable")
-        allowed = [rank for rank in ranks[evidence[ranks] >= RELATED] if self._may_hold(fits.views[rank], node)]
-        self.evidence[node.name] = {int(fits.views[rank]): float(evidence[rank]) for rank in allowed[:_REMEMBERED]}
-        exact = [int(fits.views[rank]) for rank in allowed if fits.early[0, rank] < course.tolerance]
+        allowed = (each for each in ranked(fits).items() if self._may_hold(each[0], node))
+        self.evidence[node.name] = dict(islice(allowed, _REMEMBERED))
+        exact = [each for each in fits.views[fits.early[0] < course.tolerance].tolist() if self._may_hold(each, node)]
         if pair := self._exact_pair(node, exact, values[0]):
             course.add(node.name, pair)
             course.clear(node)
@@ -162,6 +162,16 @@ class Walk:
             self.evidence.get(node.name, {}).get(number, 0) <= evidence for node in course.nodes[at : self._head]
         )
 
+    def _may_be_the_one(self, at: int) -> bool:
+        """Where each layer has one tensor as wide as the residual stream: whether that may be this node's."""
+        course = self._course
+        node, output = course.nodes[at], course.nodes[course.ends[at] - 1]
+        number, evidence = next(iter(self.evidence.get(node.name, {}).items()), (-1, 0.0))
+        stands_out = evidence > self.evidence.get(output.name, {}).get(number, 0) + _FAR_MORE
+        if node.width != course.outline.stream.width or stands_out:
+            return True
+        return course.favour(node) > 0 and not course.has_stream_tensor(node)
+
     def _is_troubled(self, first: int) -> bool:
         """Whether a layer seems to hold a fault: a tensor fits best there but not exactly, or nothing fits after it."""
         course = self._course
@@ -172,7 +182,9 @@ class Walk:
         if any(name in course.pairs and not course.pairs[name].exact and name in self._computed for name in names):
             return True
         found = (node.name in course.pairs for node in course.nodes[max(first - 1, 0) : end])
-        return not any(name in course.pairs for name in names[end - first :]) and (self._thorough or any(found))
+        return not any(name in course.pairs for name in names[end - first :]) and (
+            self._thorough or not first or any(found)
+        )
 
     def _examine(self, at: int, troubled: bool) -> bool:
         course = self._course
@@ -181,6 +193,8 @@ class Walk:
             return False
         blind = troubled and node.name not in course.cleared
         evidence = self.evidence.get(node.name, {})
+        if course.outline.spare is not None and not self._may_be_the_one(at):
+            return False
         cut = bool(evidence) and not course.index.views[next(iter(evidence))].fills(node)
         return (self._peaks_at(at) or (blind and not cut)) and self._commit(self._choose(node, blind))
 
