@@ -133,6 +133,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--only", default="", help="run the cases whose description matches this pattern")
     parser.add_argument("--real-every", type=int, default=6, help="every nth fault runs on real weights")
+    parser.add_argument("--every", type=int, default=1, help="run every nth case, and all the healthy ones")
     parser.add_argument("--tiny", action="store_true", help="use no real weights")
     parser.add_argument("--densities", type=lambda text: text.split(","), default=list(DENSITIES))
     parser.add_argument("--opaque", choices=("ordered", "unordered"), help="hide the names and shuffle the axes")
@@ -141,6 +142,7 @@ def main():
         folders = {name: tiny_models.build(name, Path(scratch) / name) for name in (*TINY, "overflowing")}
         folders |= {name: open_files(name).path for name in REAL if not arguments.tiny}
         cases = [case for case in list_cases(folders, arguments.real_every) if re.search(arguments.only, str(case))]
+        cases = [case for index, case in enumerate(cases) if index % arguments.every == 0 or not case[1]]
         results = []
         with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
             jobs = [(case, folders[case[2]], arguments.densities, arguments.opaque) for case in cases]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 Verdict = Literal["agrees", "diverges", "inconclusive"]
 Source = Literal["engine", "file", "server", "capture"]
 Status = Literal["reproduced", "tied", "partial"]
-Basis = Literal["name", "given", "values", "readers", "pattern", "sequence", "shape", "resemblance"]
+Basis = Literal["name", "given", "values", "readers", "pattern", "spelling", "sequence", "shape", "resemblance"]
 State = Literal["fixed", "still there", "new", "not checked"]
 
 EXIT_STATUS: dict[Verdict, int] = {"agrees": 0, "diverges": 1, "inconclusive": 3}

@@ -24,7 +24,7 @@ from layerdiff.analysis.formats_in_use import learn_precision
 from layerdiff.analysis.gaps import describe_run, list_gaps
 from layerdiff.analysis.hidden_rounding import HiddenRounding
 from layerdiff.analysis.judge import Comparison
-from layerdiff.analysis.matching.account import account_for
+from layerdiff.analysis.matching.account import account_for, withhold_doubtful
 from layerdiff.analysis.matching.review import judge_soundly
 from layerdiff.analysis.parts import judge_all
 from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
@@ -119,6 +119,7 @@ def examine(
             else []
         )
     replay, results = investigation.replay, investigation.results
+    findings = withhold_doubtful(findings, binding, account.gaps)
 
     def expected(name: str, rows: Array) -> Array:
         noise = Noise(replay.precision, CAREFUL_SAMPLES)

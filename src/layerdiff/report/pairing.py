@@ -11,6 +11,7 @@ GROUNDS: dict[Basis, str] = {
     "values": "value",
     "readers": "the tensors computed from it",
     "pattern": "the pattern of the other layers",
+    "spelling": "resemblance and a like name",
     "sequence": "resemblance, as are the tensors after it",
     "shape": "shape",
     "resemblance": "resemblance",

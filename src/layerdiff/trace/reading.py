@@ -14,6 +14,7 @@ from layerdiff.trace.foreign import llama_debug, llama_orch
 from layerdiff.trace.foreign.logs import read_log
 from layerdiff.trace.foreign.polygraphy import read_polygraphy
 from layerdiff.trace.foreign.tensor_files import READERS, read_tensor_files
+from layerdiff.trace.node_names import natural_key
 from layerdiff.trace.ranks import as_one_trace, rank_in, ranks_from_names
 from layerdiff.trace.trace import Trace
 from layerdiff.trace.validation import validate
@@ -21,6 +22,7 @@ from layerdiff.untrusted import parsing, user_path
 
 TraceSource = str | os.PathLike[str] | Mapping[str, Any] | Trace
 
+_STEP = re.compile(r"(?:.{0,99}(?:step|tok|token|pos|position|call|pass)[-_]?)?[0-9]{1,9}(?:\.npz)?", re.IGNORECASE)
 _LOG_SUFFIXES = (".txt", ".log", ".jsonl", ".out", ".err")
 _WEIGHT_FILES = ("model.safetensors", "model-0")
 _FIRST_KEY = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"(lst|polygraphy_class|checkpoints)"')
@@ -102,6 +104,12 @@ def _read_directory(folder: Path) -> Trace:
     if streams and not leads:
         return read_log(streams[::-1], str(folder))
     archives = [path for path in files if path.suffix.lower() == ".npz"]
+    if steps := _dumps_of_steps(folder):
+        parts = [
+            read_npz(path) if path.is_file() else read_tensor_files(_tensor_files(path), str(path)) for path in steps
+        ]
+        records = [record for part in parts for record in part.records]
+        return Trace(str(folder), records, ordered=all(part.ordered for part in parts))
     inner = [path for path in sorted(folder.iterdir()) if path.name == "trace" or is_trace_folder(path)]  # as in --keep
     candidates = leads or archives or inner or logs
     if len(candidates) > 1:
@@ -109,6 +117,17 @@ def _read_directory(folder: Path) -> Trace:
     if not candidates:
         raise InputError(f"{folder} is not a trace and holds no tensors. Pass a trace folder or a file of tensors.")
     return _read_path(candidates[0])
+
+
+def _tensor_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.is_file() and path.suffix.lower() in READERS]
+
+
+def _dumps_of_steps(folder: Path) -> list[Path]:
+    """An archive or a folder of tensors for each call or token, in order."""
+    named = (path for path in folder.iterdir() if _STEP.fullmatch(path.name))
+    dumps = [path for path in named if path.suffix == ".npz" or (path.is_dir() and _tensor_files(path))]
+    return sorted(dumps, key=lambda path: natural_key(path.name)) if len(dumps) > 1 else []
 
 
 def _dumps_of_ranks(folder: Path) -> list[Path]:

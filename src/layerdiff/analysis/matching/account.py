@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from layerdiff.analysis.binding import Binding
 from layerdiff.analysis.matching.series import Stray
-from layerdiff.finding import Pairing
+from layerdiff.finding import Finding, Pairing
 from layerdiff.graph.node import role_of
 from layerdiff.report.pairing import GROUNDS
 from layerdiff.report.text import counted, shortened
@@ -28,6 +28,19 @@ def account_for(binding: Binding) -> Account:
     unusual = any(source.basis != "name" or source.layout for source in binding.sources.values())
     pairing = _pairing(binding) if unusual or binding.left_out else []
     return Account(pairing, _name_map(binding), _notes(binding), _gaps(binding), _doubts(binding))
+
+
+def withhold_doubtful(findings: list[Finding], binding: Binding, gaps: list[str]) -> list[Finding]:
+    """Past a fault, tensors may be paired only loosely. An error there that no cause explains may be the pairing's."""
+
+    def is_doubtful(finding: Finding) -> bool:
+        loose = all(binding.sources[name].basis == "sequence" for name in finding.nodes)
+        return loose and not finding.proven
+
+    doubtful = [finding for finding in findings[1:] if is_doubtful(finding)]
+    if nodes := [name for finding in doubtful for name in finding.nodes]:
+        gaps.append(f"Not blamed, because they are paired only by resemblance: {shortened(nodes, 3)}.")
+    return [finding for finding in findings if finding not in doubtful]
 
 
 def _label(stray: Stray) -> str:

@@ -18,7 +18,7 @@ _FEWEST_LANES = 8
 _NEAREST = 6
 _RECENT_NODES = 64
 _PARTNERS_WITHIN = 2
-_TELLING, _CLEAR = 0.1, 1.0  # gains of evidence
+_TELLING, _CLEAR, _ONE_ROW_EXACT, _PLAIN = 0.1, 1.0, 1.5, 3.5  # gains of evidence
 
 
 class Chooser:
@@ -54,7 +54,8 @@ class Chooser:
         against = outcomes.refuted | (outcomes.gain < -_TELLING)
         self.refuted.update(views[number] for number in np.array(numbers)[against] if number in likely)
         if not likely and not expected.any():  # an unrelated tensor needs both its place in the trace and a clear gain
-            standing = (self._is_placed(numbers, ordered) & (outcomes.gain > _CLEAR)) / np.arange(1, len(numbers) + 1)
+            clear = outcomes.gain > max(_CLEAR, outcomes.gain.max() - _CLEAR)
+            standing = (self._is_placed(numbers, ordered) & clear) / np.arange(1, len(numbers) + 1)
         # Nearby tensors of the residual stream are all alike, and each helps a little. So resemblance decides.
         best = np.where(outcomes.refuted, 0, standing).argmax()
         helps = outcomes.gain[best] > _TELLING
@@ -62,7 +63,11 @@ class Chooser:
         if not standing[best] or against[best] or (premature and not (due or expected[best])):
             return {}
         if helps:
-            return {node.name: Pair([views[numbers[best]]], "readers" if outcomes.gain[best] > _CLEAR else "sequence")}
+            return {
+                node.name: Pair(
+                    [views[numbers[best]]], "readers" if outcomes.gain[best] > _ONE_ROW_EXACT else "sequence"
+                )
+            }
         if expected[best] and node.name not in self._expected:
             return {node.name: Pair([views[numbers[best]]], "resemblance")}
         return self._untested(node, numbers[best], evidence)
@@ -87,7 +92,7 @@ class Chooser:
             return {node.name: Pair([view], "values")}
         if number in self._expected.get(node.name, ()):
             return {node.name: Pair([view], "pattern")}
-        first = view.layout.oddness <= 1 and number == next(iter(evidence), None)
+        first = view.layout.oddness <= 1 and evidence.get(number, -1) > max(evidence.values(), default=0) - 1e-6
         return {node.name: Pair([view], "resemblance")} if first else {}
 
     def _with_partner(self, node: Node, likely: list[int], unrelated: list[int], ordered: bool) -> dict[str, Pair]:
@@ -109,7 +114,11 @@ class Chooser:
             # A fault that turns Q and K alike leaves the scores as they were.
             alike = np.array([one in likely and two in theirs for one, two in numbers])
             placed = self._is_placed([one for one, _ in numbers], ordered)
-            holds = outcomes.confirmed | (alike & outcomes.exact) | ((alike | placed) & (outcomes.gain > _CLEAR))
+            holds = (
+                outcomes.confirmed
+                | (alike & outcomes.exact)
+                | (outcomes.gain > np.where(alike, _CLEAR, np.where(placed, _PLAIN, np.inf)))
+            )
             if holds.any():
                 best = numbers[np.where(holds, outcomes.strength.round() + outcomes.confirmed, -1).argmax()]
                 return {each.name: Pair([views[at]], "readers") for each, at in zip((node, other), best, strict=True)}

@@ -61,6 +61,7 @@ class Course:
         quantised = any(tensor.block > 1 for tensor in model.store.tensors.values())
         self.tolerance = WIDEST_TOLERANCE if quantised else _COARSE_TOLERANCE if index.coarse else _TOLERANCE
         """The relative error up to which a pair is exact. It only steers the pairing: the check has its own limits."""
+        self._weak: dict[str, list[View]] = {}
         self._tables: dict[View, Table | None] = {}
 
     @property
@@ -124,13 +125,20 @@ class Course:
         return ranked(self.index.compare(node, values, self.floor))
 
     def add(self, name: str, pair: Pair) -> None:
+        """A weak pair gives way to any other that needs its tensor."""
+        for other, views in list(self._weak.items()):
+            if any(set(own.series) & set(view.series) and own.overlaps(view) for own in views for view in pair.views):
+                self.remove(other)
         self.pairs[name] = pair
+        if pair.basis in ("resemblance", "sequence"):
+            self._weak[name] = pair.views
         for view in pair.views:
-            self.index.take(view)
+            self.index.take(view, name in self._weak)
 
     def remove(self, name: str) -> None:
         for view in self.pairs.pop(name).views:
-            self.index.take(view, -1)
+            self.index.take(view, name in self._weak, -1)
+        self._weak.pop(name, None)
 
     def clear(self, node: Node) -> None:
         """Note that the pair of a node is exact."""

@@ -21,6 +21,7 @@ EARLY_ROWS = 4
 _SPREAD_ROWS = 4
 _COLUMNS = 48
 _FOR_DIRECTION = 0.4  # an error of 1 or more hides what the cosine still shows
+_BY_CHANCE = 0.7  # the evidence of the luckiest unrelated view, times the root of the sample's size
 _SAMPLED_HEADS, _RECENT_KEYS = 8, 6
 
 
@@ -69,6 +70,7 @@ class Table:
         cosine = shared / np.sqrt(own * theirs + 1e-30)
         turned = (1 - cosine.clip(0) ** 2).clip(floor**2, 1)
         evidence = (_FOR_DIRECTION * cosine - np.log(plain * turned) / 4).mean(axis=0)
+        evidence -= _BY_CHANCE / np.sqrt(count * expected.shape[-1])
         return Fits(self.members, evidence, np.sqrt(plain[:EARLY_ROWS].mean(axis=0)))
 
 
@@ -87,20 +89,21 @@ class Index:
             for stray in view.series:
                 self.of_stray[stray].append(number)
         self._takers = np.zeros(len(self.views), int)
+        self._weak_takers = np.zeros(len(self.views), int)
 
     @property
     def free(self) -> Array:
-        free: Array = self._takers == 0
+        free: Array = self._takers + self._weak_takers == 0
         return free
 
     def is_plainest(self, number: int) -> bool:
-        """Whether no other view of its records takes their rows in a more usual way."""
-        return self.views[number].layout.placement.oddness <= self._least_oddness[self.views[number].series[0]]
+        """Whether no other view of its records takes their rows in a more usual way, or with more records."""
+        return _plainness(self.views[number]) >= self._plainest[self.views[number].series[0]]
 
     @cached_property
-    def _least_oddness(self) -> dict[Stray, int]:
-        oddness = [view.layout.placement.oddness for view in self.views]
-        return {stray: min(oddness[number] for number in numbers) for stray, numbers in self.of_stray.items()}
+    def _plainest(self) -> dict[Stray, tuple[int, int]]:
+        plainness = list(map(_plainness, self.views))
+        return {stray: max(plainness[number] for number in numbers) for stray, numbers in self.of_stray.items()}
 
     @cached_property
     def void(self) -> set[int]:
@@ -118,16 +121,18 @@ class Index:
         sharing = {number for stray in view.series for number in self.of_stray.get(stray, ())}
         return [number for number in sharing if view.overlaps(self.views[number])]
 
-    def take(self, view: View, times: int = 1) -> None:
-        self._takers[self.rivals(view)] += times
+    def take(self, view: View, weakly: bool, times: int = 1) -> None:
+        """What is taken `weakly` can still be compared, so that a better claim is seen."""
+        (self._weak_takers if weakly else self._takers)[self.rivals(view)] += times
 
     def candidates(self, node: Node) -> list[int]:
         """The free views that fit a node."""
-        members = [table.members[self._takers[table.members] == 0] for table in self._fitting(node)]
+        free = self.free
+        members = [table.members[free[table.members]] for table in self._fitting(node)]
         return np.concatenate(members).tolist() if members else []
 
     def compare(self, node: Node, values: Array, floor: float) -> Fits:
-        """The free views that fit a node, with its leading rows `[lanes, rows, width]`."""
+        """The views that fit a node and are not firmly taken, with its leading rows `[lanes, rows, width]`."""
         tables = (table for table in self._fitting(node) if not self._takers[table.members].all())
         found = [fits for table in tables if (fits := table.compare(values, floor))]
         if not found:
@@ -156,6 +161,10 @@ class Index:
                     members = len(self.views) + np.arange(len(table.members))
                     self.views += [replace(self.views[number], order=order) for number in table.members]
                     self._tables.append(replace(table, example=self.views[-1], members=members))
+
+
+def _plainness(view: View) -> tuple[int, int]:
+    return -view.layout.placement.oddness, len(view.series)
 
 
 def table_of(view: View, stop: int) -> Table | None:

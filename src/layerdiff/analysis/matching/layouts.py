@@ -115,6 +115,8 @@ class Layouts:
                 if len(axes) == 3 and len({rest[0] for rest in rests}) == 1 and (0, rests[0][0]) in self._forms:
                     # Only a sliding cache holds fewer keys than there were tokens.
                     enough = all(rest[1] > span[-1] for rest, span in zip(rests, placement.spans, strict=True))
+                    if len(records) == len(placement.rows) == 1 and records[0].call is None:
+                        enough = rests[0][1] == len(self._run)  # or any matrix could be one token's scores
                     if enough or (len(records) > 1 and rests[0][1] >= len(placement.spans[0]) > 1):
                         yield Layout(shapes, axes, placement, 0)
 

@@ -1,5 +1,6 @@
 """Says why each tensor without a node was left out, and whether it could hide a fault."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +11,7 @@ from layerdiff.analysis.matching.course import Course
 from layerdiff.analysis.matching.lookalikes import Lookalikes, copies
 from layerdiff.analysis.matching.series import Stray
 from layerdiff.analysis.matching.views import View
+from layerdiff.graph.node import Node
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,22 @@ def explain_leftovers(
         guess = like if guess and like and like not in course.pairs else guess
         return Leftover("its values match no node", "suspect" if guess else "unknown", guess)
 
-    return {stray: explain(stray) for stray in left}
+    return {stray: explain(stray) for stray in left} | _unpaired_columns(course, unchecked)
+
+
+def _unpaired_columns(course: Course, unchecked: Sequence[Node]) -> dict[Stray, Leftover]:
+    """The fused tensors of which only a part has a node."""
+    parts = defaultdict(list)
+    for name, pair in course.pairs.items():
+        for view in pair.views:
+            parts[view.series] += [(course.graph[name], view.layout)] * view.layout.fused
+    found = {}
+    for series, held in parts.items():
+        if held and sum(layout.width for _, layout in held) < held[0][1].total:
+            guess = next((node.name for node in unchecked if node.inputs == held[0][0].inputs), "")
+            why = Leftover("some of its columns match no node", "suspect" if guess else "harmless", guess)
+            found |= dict.fromkeys(series, why)
+    return found
 
 
 def _fills_gap(view: View, paired: Sequence[View]) -> bool:

@@ -43,6 +43,6 @@ def _layers(shapes: dict[int, tuple[int, ...]], count: int) -> dict[int, range]:
             if sizes[start : start + (count - 1) * size] == sizes[start + size : start + count * size]
         ]
         if starts and len(set(sizes[starts[0] : starts[0] + size])) > 1:
-            turns = enumerate(shapes)
+            turns = list(enumerate(shapes))[starts[0] : starts[-1] + count * size]
             return {place: range((at - starts[-1]) // size, (at - starts[0]) // size + 1) for at, place in turns}
     return {}

@@ -85,9 +85,11 @@ def _is_better(mended: Judged, named: Judged) -> bool:
     improved = defaultdict(list)
     for stray in before.keys() & after.keys():
         (old_name, old), (new_name, new) = before[stray], after[stray]
+        roles = {named.replay.graph[name].role for name in (old_name, new_name)}
         if old_name != new_name and old.fails:
-            improved[named.replay.graph[old_name].role].append(not new.fails or new.error < old.error / 2)
-    return all(np.mean(each) >= _MOST for each in improved.values())
+            # Layers that are counted otherwise are one change for all roles.
+            improved[frozenset(roles) if len(roles) > 1 else None].append(not new.fails or new.error < old.error / 2)
+    return all(np.mean(each) >= (_MOST if roles else 0.5) for roles, each in improved.items())
 
 
 def _by_products(judged: Judged) -> dict[str, Leftover]:

@@ -1,11 +1,13 @@
 """Grounds for a pair other than its own values or its readers'."""
 
+import re
 from collections.abc import Sequence
 
 from layerdiff.analysis.matching.course import Course, Pair
 from layerdiff.analysis.matching.lookalikes import Lookalikes
+from layerdiff.analysis.matching.series import NUMBER
 from layerdiff.analysis.matching.views import View
-from layerdiff.graph.node import Graph
+from layerdiff.graph.node import Graph, Node
 
 _ROLES_IN_A_CHAIN = 3
 
@@ -28,7 +30,7 @@ def only_output(graph: Graph, views: Sequence[View], lookalikes: Lookalikes) -> 
 
 
 def corroborate(course: Course, predicted: dict[int, str]) -> None:
-    """Raise pairs of mere resemblance that the other layers bear out, or a chain of later tensors that all deviate."""
+    """Raise pairs of mere resemblance that are borne out by other layers, a name, or later tensors that deviate."""
     patterned = {(name, course.index.views[number]) for number, name in predicted.items()}
     roles: dict[str, set[str]] = {}  # of the inexact pairs that come after each node
     output = course.nodes[-1]
@@ -38,10 +40,20 @@ def corroborate(course: Course, predicted: dict[int, str]) -> None:
             chained = node is output or output.role in later or len(later) >= _ROLES_IN_A_CHAIN
             if (node.name, pair.views[0]) in patterned:
                 pair.basis = "pattern"
+            elif _is_spelt_like(pair.views[0].series[0].record.name, node):
+                pair.basis = "spelling"
             elif chained and node.name not in course.cleared and not _disagrees(course, node.name, pair):
                 pair.basis = "sequence"
         for source in () if pair and pair.exact else node.inputs:
             roles[source] = roles.get(source, set()) | later | ({node.role} if pair else set())
+
+
+def _is_spelt_like(label: str, node: Node) -> bool:
+    """As `Block1_Out` is like `layers.1.out`: the layer's number, and then just the role."""
+    _, number, rest = label.rpartition(str(node.layer)) if node.layer is not None else ("", "-", label)
+    numbers = [int(each) for each in NUMBER.findall(label)]
+    in_layer = bool(number) and numbers[-1:] == [node.layer] * (node.layer is not None)
+    return in_layer and re.findall("[a-z]+", rest.lower()) == node.role.split("_")
 
 
 def _disagrees(course: Course, name: str, pair: Pair) -> bool:

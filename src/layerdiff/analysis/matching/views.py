@@ -107,30 +107,38 @@ def _reshaped(record: Record, shape: tuple[int, ...]) -> Array:
 
 def list_views(strays: Sequence[Stray], layouts: Layouts, run: Run) -> list[View]:
     """Every reading of the strays that some node could hold."""
-    ways, grouped, settled = [], set[Stray](), set[Stray]()
+    found: dict[Series, list[Layout]] = {}
+    grouped, settled = set[Stray](), set[Stray]()
+    few = len(strays) * len(run.call_lengths) <= _MOST_PLACINGS
     for way in groupings(strays, run):
         members = [stray for series in way for stray in series]
-        if len(members) == 1:
-            ways += [] if members[0] in settled else way
+        if not settled.isdisjoint(members):
             continue
-        usable = [series for series in way if layouts.of([stray.record for stray in series])]
-        if 2 * len(usable) >= len(way) and settled.isdisjoint(members):
-            ways += usable
-            grouped.update(stray for series in usable for stray in series)
-            # Shapes that follow the lengths of the calls are no accident.
-            settled.update(stray for series in usable if _follows_calls(series, layouts) for stray in series)
-    few = len(strays) * len(run.call_lengths) <= _MOST_PLACINGS
-    return [
-        View(series, layout)
-        for series in dict.fromkeys(ways)
-        for layout in layouts.of([stray.record for stray in series], few and series[0] not in grouped)
-    ]
+        anywhere = few and len(members) == 1 and members[0] not in grouped
+        options = {series: layouts.of([stray.record for stray in series], anywhere) for series in way}
+        if len(members) == 1:
+            found[way[0]] = [each for each in options[way[0]] if not (each.placement.oddness and members[0] in grouped)]
+        elif _is_plausible(options, layouts):
+            found |= options
+            grouped.update(members)
+            settled.update(stray for series, each in options.items() if _is_certain(series, each) for stray in series)
+    return [View(series, layout) for series, options in found.items() for layout in options]
 
 
-def _follows_calls(series: Series, layouts: Layouts) -> bool:
-    records = [stray.record for stray in series]
-    first = layouts.of(records)[0]
-    return not first.oddness and len(set(map(len, first.placement.spans))) > 1
+def _is_plausible(options: dict[Series, list[Layout]], layouts: Layouts) -> bool:
+    """Records of different names belong together only if all that could be a node's fall into series."""
+    if all(len({stray.record.name for stray in series}) == 1 for series in options):
+        return any(options.values())
+    usual = [any(not layout.placement.oddness for layout in each) for each in options.values()]
+    torn = (series for series, each in options.items() if not each and len({s.record.shape[-1:] for s in series}) > 1)
+    return 2 * sum(usual) >= len(usual) and not any(all(layouts.of([s.record]) for s in series) for series in torn)
+
+
+def _is_certain(series: Series, options: list[Layout]) -> bool:
+    """One name for each call or token is no accident, and nor are shapes that follow the lengths of the calls."""
+    usual = [layout.placement for layout in options if not layout.placement.oddness]
+    one_name = len({stray.record.name for stray in series}) == 1
+    return bool(usual) and (one_name or len(set(map(len, usual[0].spans))) > 1)
 
 
 def other_orders(graph: Graph) -> Iterator[tuple[str, Array]]:

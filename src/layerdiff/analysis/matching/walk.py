@@ -50,11 +50,13 @@ class Walk:
                     break
             if behind == end:
                 self._forget(end)
-                if not course.index.free.any() and all(name in self.evidence for name in self._unchecked()):
+                if not course.index.free.any() and self.evidence.keys() >= self._unchecked():
                     return
 
-    def _unchecked(self) -> list[str]:
-        return [name for name, pair in self._course.pairs.items() if pair.basis != "name"]
+    def _unchecked(self) -> set[str]:
+        """The nodes that the walk must reach even if no tensor is left: all, while a weak pair may be overturned."""
+        bases = {name: pair.basis for name, pair in self._course.pairs.items() if pair.basis != "name"}
+        return set(self._course.graph.nodes if "resemblance" in bases.values() else bases)
 
     def _visit(self, node: Node) -> None:
         course = self._course
@@ -82,9 +84,11 @@ class Walk:
     def _look_up(self, node: Node, values: Array) -> None:
         course = self._course
         fits = course.index.compare(node, values, course.floor)
-        allowed = (each for each in ranked(fits).items() if self._may_hold(each[0], node))
+        free = course.index.free
+        allowed = (each for each in ranked(fits).items() if free[each[0]] and self._may_hold(each[0], node))
         self.evidence[node.name] = dict(islice(allowed, _REMEMBERED))
         exact = [each for each in fits.views[fits.early[0] < course.tolerance].tolist() if self._may_hold(each, node)]
+        exact = [each for each in exact if not self._is_part_of_another(each, node)]
         if pair := self._exact_pair(node, exact, values[0]):
             course.add(node.name, pair)
             course.clear(node)
@@ -96,6 +100,16 @@ class Walk:
     def _may_hold(self, number: int, node: Node) -> bool:
         stray = self._course.index.views[number].series[0]
         return node.name in stray.claims if stray.firm else self._reserved.get(number, node.name) == node.name
+
+    def _is_part_of_another(self, number: int, node: Node) -> bool:
+        """Where a fused weight is split wrongly, a part of one node's tensor holds the values of the next node."""
+        course, views = self._course, self._course.index.views
+        if views[number].layout.columns is None:
+            return False
+        beside = (each for each in self._computed if course.graph[each].inputs == node.inputs and each != node.name)
+        best = (next(iter(self.evidence[name]), None) for name in beside if name not in course.pairs)
+        whole = (views[each] for each in best if each is not None and views[each].layout.columns is None)
+        return any(view.series == views[number].series for view in whole)
 
     def _exact_pair(self, node: Node, numbers: list[int], expected: Array) -> Pair | None:
         """The best of the views whose samples match. Where each call has a tensor of its own, the best for each."""
@@ -113,7 +127,7 @@ class Walk:
             if not usable:
                 continue
             least = min(usable.values())
-            twins = [each for each in usable if usable[each] <= 1.5 * least + 1e-7]
+            twins = [each for each in usable if usable[each] <= 1.001 * least + 1e-7]
             best = min(
                 twins,
                 key=lambda n: (n not in likely, not views[n].fills(node), views[n].layout.oddness, views[n].place, n),
@@ -155,8 +169,10 @@ class Walk:
     def _peaks_at(self, at: int) -> bool:
         """Whether the view that a node resembles most is still free, and resembles no later node more."""
         course = self._course
-        number, evidence = next(iter(self.evidence.get(course.nodes[at].name, {}).items()), (None, 0.0))
-        if number is None or not course.index.free[number]:
+        known, free = self.evidence.get(course.nodes[at].name, {}), course.index.free
+        evidence = max(known.values(), default=0.0)
+        number = next((each for each in known if known[each] > evidence - 1e-6 and free[each]), None)
+        if number is None:
             return False
         return all(
             self.evidence.get(node.name, {}).get(number, 0) <= evidence for node in course.nodes[at : self._head]
