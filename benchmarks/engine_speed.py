@@ -50,7 +50,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(
-        "| File | Decode | llama.cpp | Ratio (by round) | Weights read, GB/s | Memory, GB/s | Prefill | llama.cpp | Ratio |"
+        "| File | Decode | llama.cpp | Ratio (by round) | Weights read, GB/s | Memory, GB/s "
+        "| Prefill | llama.cpp | Ratio |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for path in options.models:
