@@ -112,7 +112,7 @@ def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[A
 @dataclass
 class HiddenRounding:
     declared: bool
-    """The user gave the working type."""
+    """The user gave the working type, or the trace lists all of its engine's rounding."""
     notes: list[str] = field(default_factory=list)
     _adopted: list[Edit] = field(default_factory=list)
 
