@@ -40,7 +40,6 @@ for folder, target, file_type, options in json.loads(sys.argv[2]):
     kind.set_vocab = set_vocab
     kind(Path(folder), gguf.LlamaFileType[file_type], Path(target), model_name="tiny", **options).write()
 """
-FUSED = {"fuse_qkv": True, "fuse_gate_up_exps": True}
 
 
 def made_files(scratch: Path, sources: Path, tools: Path) -> Iterator[tuple[Path, Path, bool]]:
@@ -49,7 +48,7 @@ def made_files(scratch: Path, sources: Path, tools: Path) -> Iterator[tuple[Path
     for name in tiny_models.MORE_NAMES:
         folder = str(with_tokenizer(tiny_models.build(name, scratch / "plain" / name), scratch / name))
         jobs += [(folder, f"{folder}-{kind}.gguf", kind, {}) for kind in ("ALL_F32", "MOSTLY_BF16")]
-        jobs += [(folder, f"{folder}-fused.gguf", "ALL_F32", FUSED)] * (name in ("mixtral", "qwen3_moe"))
+        jobs += [(folder, f"{folder}-fused.gguf", "ALL_F32", {"fuse_qkv": True})] * (name in ("mixtral", "qwen3_moe"))
     run(sys.executable, "-c", CONVERT, sources, json.dumps(jobs))
     for folder, target, kind, options in jobs:
         yield Path(folder), Path(target), not options

@@ -25,17 +25,22 @@ def spread_over_experts(records: Named, graph: Graph) -> Named:
             record = records[index][1]
             if not _is_mask(record, node.width):
                 chosen = _chosen_per_row(record, count)
-                lists[turn if record.call is None else record.call] = record, chosen
+                lists[_moment(record, turn)] = record, chosen
                 result[index] = _spread(node.name, record, record, chosen, node.width)
         name = f"layers.{node.layer}.expert_weights"
         for turn, index in enumerate(by_name[name]):
             record = records[index][1]
-            ids, chosen = lists.get(turn if record.call is None else record.call, (None, 0))
+            ids, chosen = lists.get(_moment(record, turn), (None, 0))
             if ids and ids.size == record.size:
                 result[index] = _spread(name, record, ids, chosen, node.width)
             elif record.shape[-1:] != (node.width,):
                 result[index] = _left_out(record, "without the ids of its experts")
     return result
+
+
+def _moment(record: Record, turn: int) -> tuple[object, ...]:
+    """Equal for the ids and the weights of the same tokens. `turn` counts the records of its name."""
+    return record.sequence, turn if record.call is None else record.call, record.positions
 
 
 def _is_mask(record: Record, experts: int) -> bool:

@@ -11,6 +11,7 @@ def build(builder: Builder) -> None:
     config.assume(sliding_window=4096, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
     for key in ("max_window_layers", "intermediate_size"):
         config.get(key)  # the window holds in all layers or in none, and there may be no dense layer
+    config.require("use_qk_norm", True)
     size = read_window(config)
     window = size if config.get("use_sliding_window") else None
     # A GGUF file does not say, and llama.cpp always renormalises.
