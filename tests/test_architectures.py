@@ -11,6 +11,9 @@ from safetensors.numpy import load_file, save_file
 import layerdiff
 from engines import gguf_edits, gguf_files, tiny_models
 from engines.porting_mistakes import MISTAKES
+from layerdiff.analysis.causes.candidates import list_suspects
+from layerdiff.analysis.causes.suspect import changes_of
+from layerdiff.faults.definition import Site
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.run import Run
 from layerdiff.models import architectures
@@ -212,3 +215,13 @@ def test_the_architecture_in_the_docs_can_be_added(tiny_model, tmp_path, monkeyp
     assert model.traced is None
     assert report.verdict == "agrees", report
     assert len(report.nodes) == len(model.graph.nodes)
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_fault_of_one_kind_of_block_can_be_tried_on_the_other(tiny_model, layer):
+    model, run = layerdiff.load_model(tiny_model(tiny_models.PLAIN_MIXTURE)), Run.from_calls([[3, 4], [5]])
+    graph, node = model.graph, model.graph[f"layers.{layer}.ffn_out"]
+    suspects = list_suspects(Site(node, node.operation, graph, model.store, run, error=np.inf), [node], graph)
+    variants = [changes_of([each], graph, graph.nodes) for each in suspects]
+    ((_, outputs),) = Evaluator(graph, model.store, run).variants({"layers.1.out": run.positions}, variants)
+    assert len(outputs) > 30

@@ -273,3 +273,18 @@ def test_a_setting_that_the_converter_lost_shows_without_a_graph(engine, other_m
     original = other_model("granite", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
     (finding,) = layerdiff.check(model=path, original=original, **engine).findings
     assert (finding.causes[0].id, finding.causes[0].params["base"]) == ("rope_frequency.base", pytest.approx(1e4))
+
+
+@pytest.mark.parametrize("short_length", [36, 1024])
+def test_the_values_tell_which_rope_factors_a_log_used(engine, gguf_file, tmp_path, short_length):
+    with gguf_edits.edited(gguf_file("phi3_long"), tmp_path / "model.gguf") as edit:
+        edit.value("{}.rope.scaling.original_context_length")[0] = short_length
+    trace, model = captured(engine, tmp_path / "model.gguf", tmp_path, tokens=list(range(3, 15)))
+
+    def as_printed(record):
+        attributes = {**record.attributes, "sources": record.attributes["sources"][:2]}
+        return replace(record, attributes=attributes, positions=tuple(range(len(trace.calls[0]))))
+
+    printed = replace(trace, records=[as_printed(each) for each in trace.records[:8]])
+    for each in (trace, printed):
+        assert bool(translate(each, model).changes) == (short_length < 256)  # the size of the context

@@ -344,6 +344,11 @@ def down_projections_read_in_out(model):
     _rewrite(_modules(model, "mlp.experts"), lambda stack: stack.reshape(stack.mT.shape).mT, "down_proj")
 
 
+@_patch("qwen3_moe_plain", "weight_layout.transposed", "ffn_out")
+def dense_down_projection_read_in_out(model):
+    _rewrite(_modules(model, "down_proj"), lambda weight: weight.reshape(weight.T.shape).T)
+
+
 @_patch("mixtral", "scale.constant", "ffn_out", "vllm 49366")
 def experts_reduced_twice(model):
     _wrap(_modules(model, "mlp.experts"), lambda forward, *arguments: 2 * forward(*arguments))

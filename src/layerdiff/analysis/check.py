@@ -152,7 +152,7 @@ def examine(
         [*notes, *hidden.notes, *extras.notes],
         [
             *doubts,
-            *list_gaps(replay, account.gaps, [name for name in results if name in unjudged]),
+            *list_gaps(replay, results, account.gaps, [name for name in results if name in unjudged]),
             *capture.gaps,
             *extras.gaps,
         ],

@@ -1,12 +1,14 @@
 """Says what a check did not cover."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
+from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.replay import Replay
 from layerdiff.graph.attention import Softmax
 from layerdiff.graph.batch import BatchedRun
 from layerdiff.graph.experts import Choose
 from layerdiff.graph.rope import Rope
+from layerdiff.report.text import figure
 
 INPUT_GAP = "This input could not show"
 """How the gap begins that follows a report's doubts."""
@@ -19,7 +21,9 @@ def describe_run(replay: Replay) -> str:
     return f"{tokens} ({len(run) - decoded} prefill, {decoded} decode)" if decoded else tokens
 
 
-def list_gaps(replay: Replay, left_out: list[str], unjudged: Collection[str]) -> list[str]:
+def list_gaps(
+    replay: Replay, results: Mapping[str, Comparison], left_out: list[str], unjudged: Collection[str]
+) -> list[str]:
     gaps = [_input_gap(replay), *left_out]
     if unjudged:
         gaps.append(f"Not judged, because their inputs are spoilt and not captured in full: {some(list(unjudged))}.")
@@ -31,15 +35,20 @@ def list_gaps(replay: Replay, left_out: list[str], unjudged: Collection[str]) ->
         gaps.append(f"Only the first columns were captured of {some(cut)}.")
     if partial := [name for name, each in replay.observed.items() if len(each.rows) < len(replay.run)]:
         gaps.append(f"Only some tokens were captured of {some(partial)}.")
-    unpinned = (
-        node for node in replay.graph if isinstance(node.operation.core, Choose) and node.name not in replay.observed
-    )
-    if choices := [node.name for node in unpinned]:
-        gaps.append(
-            f"Tokens with a near tie between experts were judged loosely, since either choice is right: "
-            f"{some(choices)} would tell which the engine made."
-        )
-    return gaps
+    return gaps + _tie_gap(replay, results)
+
+
+def _tie_gap(replay: Replay, results: Mapping[str, Comparison]) -> list[str]:
+    choices = [node.name for node in replay.graph if isinstance(node.operation.core, Choose)]
+    choices = [name for name in choices if name not in replay.observed]
+    loosened = [name for name in replay.frontier(choices) if name in results]
+    if not loosened:
+        return []
+    worst = max(loosened, key=lambda name: results[name].noise)
+    return [
+        "Tokens with a near tie between experts were judged loosely, since either choice is right. The noise is "
+        f"{figure(100 * results[worst].noise)}% at {worst}; capturing {some(choices)} would tell the engine's choice."
+    ]
 
 
 def _input_gap(replay: Replay) -> str:

@@ -29,7 +29,9 @@ def from_other_kind(site: Site[Any], borrow: Callable[[Any], Edit], what: str) -
     if not local:
         return
     if site.evidence:  # one layer is searched, and the layers that share its fault are found afterwards
-        yield Variant(partial(edit, [True] * len(local)), what, {"takes": what})
+        own, other = ("local", "global") if local[site.node.layer or 0] else ("global", "local")
+        detail = f"layer {site.node.layer} is {own}, and has the {what} of a {other} layer"
+        yield Variant(partial(edit, [True] * len(local)), detail, {"takes": what})
         return
     period = local.index(False) + 1
     patterns = {
@@ -44,4 +46,4 @@ def from_other_kind(site: Site[Any], borrow: Callable[[Any], Edit], what: str) -
         if taken not in seen:
             seen.append(taken)
             wrong = [theirs != ours for theirs, ours in zip(taken, local, strict=True)]
-            yield Variant(partial(edit, wrong), f"{what}; {name}", {"takes": what, "pattern": name})
+            yield Variant(partial(edit, wrong), f"for the {what}, {name}", {"takes": what, "pattern": name})

@@ -72,7 +72,8 @@ class Pair:
         """The original's values as the converted file should hold them."""
         assert self.original
         values = np.concatenate(list(self.original.blocks(self.rows)))
-        return (values if self.order is None else values[self.order]) + np.float32(self.offset)
+        values += np.float32(self.offset)
+        return values if self.order is None else values[self.order]
 
     def blocks(self) -> Iterator[tuple[Array, Array]]:
         """Matching pieces of `actual` and `expected`."""

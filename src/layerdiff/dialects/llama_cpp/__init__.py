@@ -7,13 +7,13 @@ from itertools import groupby
 
 import numpy as np
 
+from layerdiff.dialects.llama_cpp.long_rope import long_context
 from layerdiff.dialects.llama_cpp.nodes import CallReader
 from layerdiff.dialects.llama_cpp.rounding import CACHE_FORMATS, precision_of, rotate
 from layerdiff.dialects.llama_cpp.traced_nodes import TracedReader
 from layerdiff.dialects.translation import Translation, split_columns
 from layerdiff.dialects.uncaptured import UNCAPTURED_LOGITS, is_uncaptured, notes_on_uncaptured
 from layerdiff.graph.node import Graph, Node
-from layerdiff.graph.rope import Rope
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
 from layerdiff.trace.trace import Record, Trace
@@ -48,24 +48,13 @@ def translate(trace: Trace, model: Model) -> Translation:
     precision = precision_of(operations, cache_types, rotation, device is not None)
     attention = "with" if "FLASH_ATTN_EXT" in operations else "without"
     notes = [f"llama.cpp ran on {device or 'the CPU'}, {attention} flash attention."] if captured else []
-    changes = _long_context(captured, model.graph)
+    changes = long_context(trace, records, model)
     if changes:
         notes.append("llama.cpp uses LongRoPE's long factors at every position, because its context is long.")
     if is_uncaptured(trace):
         logits = [("logits", placed(record, trace)) for record in trace.records if record.name == UNCAPTURED_LOGITS]
         return Translation(logits, precision, changes=changes)
     return Translation(records, precision, [*notes, *notes_on_uncaptured(trace)], changes)
-
-
-def _long_context(records: list[Record], graph: Graph) -> dict[str, Node]:
-    """llama.cpp chooses LongRoPE's factors once, by the size of the context, and RoPE's sources show which."""
-    if not any("rope_factors_long" in str(record.attributes.get("sources")) for record in records):
-        return {}
-    return {
-        node.name: replace(node, operation=replace(rope, divisors=rope.long_divisors, long_divisors=None))
-        for node in graph
-        if isinstance(rope := node.operation, Rope) and rope.long_divisors
-    }
 
 
 def _with_gates(nodes: dict[str, Record], graph: Graph) -> dict[str, Record]:

@@ -114,7 +114,7 @@ def _window(site: Site[Softmax]) -> Iterator[Variant]:
     fix="take each layer's kind from layer_types or sliding_window_pattern, and pass the window to the kernel",
 )
 def _layer_kind(site: Site[Softmax]) -> Iterator[Variant]:
-    yield from from_other_kind(site, lambda other: change(window=other.window), "a layer has the other kind's window")
+    yield from from_other_kind(site, lambda other: change(window=other.window), "mask")
 
 
 @fault(

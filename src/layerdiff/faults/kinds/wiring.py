@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from layerdiff.faults.edits import around, chain, earlier_values, place_text, re
 from layerdiff.faults.in_experts import each_expert
 from layerdiff.graph.attention import Cache, Scores
 from layerdiff.graph.experts import Experts
-from layerdiff.graph.node import Context, Operation
+from layerdiff.graph.node import Context, Node, Operation
 from layerdiff.graph.operations import Activation
 from layerdiff.numerics.formats import Array
 
@@ -25,6 +26,12 @@ _LIKELY = ("out", "attn_norm", "attn_residual", "ffn_norm", "final_norm")
     fix="check which buffer is passed in, and that nothing overwrote it",
 )
 def _input(site: Site[Operation]) -> Iterator[Variant]:
+    def fitting(index: int, role: str, step: int, reader: Node) -> Node | None:
+        # Where only some layers have experts, one role has inputs of other widths in other layers.
+        source = relative(graph, role, step)(reader)
+        fits = source and index < len(reader.inputs) and source.width == graph[reader.inputs[index]].width
+        return source if fits else None
+
     graph, node = site.graph, site.node
     if isinstance(site.operation, Cache):
         return
@@ -37,7 +44,7 @@ def _input(site: Site[Operation]) -> Iterator[Variant]:
             likely = role in _LIKELY and (not step or role == "out") and (index == 0 or site.own is not None)
             detail = f"{place_text(role, step)} in place of {right.role}"
             params = {"source": place_text(role, step), "input": index}
-            yield Variant(rewire(index, relative(graph, role, step)), detail, params, not likely)
+            yield Variant(rewire(index, partial(fitting, index, role, step)), detail, params, not likely)
 
 
 @fault(
