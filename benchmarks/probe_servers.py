@@ -45,6 +45,7 @@ def timed_probe(url: str, file: Path) -> tuple[layerdiff.Report, float, float]:
     seconds, waiting, reached = time.perf_counter() - start, 0.0, 0.0
     for begin, end in sorted(spans):
         waiting, reached = waiting + max(end - max(begin, reached), 0), max(end, reached)
+    print(f"  {report.verdict} in {seconds:.1f} s, {waiting:.1f} s of them waiting", file=sys.stderr, flush=True)
     return report, seconds, waiting
 
 

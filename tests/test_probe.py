@@ -59,6 +59,7 @@ def test_a_model_that_writes_broken_characters_does_not_alarm(probe, tiny_model,
     ("api", "quirk", "fault"),
     [
         ("execute", "adds_bos", "tokens.bos_unwanted"),
+        ("counts", "adds_space", "tokens.spaces"),
         ("counts", "splits_special", "tokens.special_split"),
         ("execute", "splits_special", "tokens.special_split"),
         ("counts", "no_pre_tokeniser", "tokens.boundaries"),
@@ -104,6 +105,13 @@ def test_what_no_known_fault_explains_is_still_a_finding(probe):
         "Text goes on past a stop string",
     ]
     assert any("could not have written" in text for text in [*report.notes, report.findings[-1].title])
+
+
+def test_min_p_on_logits_is_the_one_fault_of_a_sampler_in_another_order(probe):
+    """After https://github.com/sgl-project/sglang-jax/pull/1563, whose order is also llama.cpp's."""
+    report = probe("full", "min_p_on_logits", order=("top_k", "top_p", "min_p", "temperature"))
+    assert [finding.title for finding in report.findings] == ["min_p has another effect than it should"]
+    assert any("top_k, top_p, temperature, as in llama.cpp" in note for note in report.notes)
 
 
 def test_a_garbage_haiku_fails_from_its_text_alone(probe):

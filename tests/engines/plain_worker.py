@@ -48,7 +48,7 @@ class Worker:
 
     def encode(self, text):
         leading = self.wants_bos + ("adds_bos" in self.quirks) - ("drops_bos" in self.quirks)
-        return [_START] * leading + self.tokenizer.encode(text).ids
+        return [_START] * leading + self.tokenizer.encode(" " * ("adds_space" in self.quirks) + text).ids
 
     def encode_chat(self, messages):
         text = self.template.render(messages=messages, add_generation_prompt=True)
@@ -130,6 +130,8 @@ class Worker:
                 logits[ranked[value + ("top_k_keeps_one_more" in self.quirks) :]] = -np.inf
             elif name == "top_p" and value < 1:
                 logits[ranked[np.cumsum(chances) - chances >= value]] = -np.inf
+            elif name == "min_p" and value and "min_p_on_logits" in self.quirks:
+                logits[logits < value * logits.max()] = -np.inf
             elif name == "min_p":
                 logits[ranked[chances < value * chances[0]]] = -np.inf
         return np.exp(_log_softmax(logits))

@@ -105,7 +105,7 @@ def examine(
     notes = [*binding.notes, *account.notes, *capture.notes]
     if budget is None:
         budget = max(_LEAST_BUDGET, _BUDGET_IN_SWEEPS * (time.monotonic() - started))
-    hidden = HiddenRounding(declared=bool(precision) or "rounding" in trace.metadata)
+    hidden = HiddenRounding(declared=bool(precision or rounding) or "rounding" in trace.metadata)
 
     doubts = [f"The engine crashed: {crash}"] if crash else []
     doubts += [f"The trace is cut short: {trace.damage}."] if trace.damage else []

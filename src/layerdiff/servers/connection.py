@@ -15,7 +15,7 @@ import httpx
 from layerdiff.errors import InputError
 
 KEY_VARIABLE = "LAYERDIFF_API_KEY"
-MOST_REQUESTS = 1800  # every experiment at its longest takes fewer
+MOST_REQUESTS = 2000  # every experiment at its longest takes fewer
 _MOST_BYTES = 32 << 20
 _MOST_REDIRECTS = 3
 _CONNECTING = 10.0  # seconds

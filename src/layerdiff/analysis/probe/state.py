@@ -112,7 +112,9 @@ def _moved(steps: Sequence[tuple[Array, Array, float]]) -> str:
     if not steps:
         return ""
     columns = min(len(before) for before, _, _ in steps)
-    before, after = (np.array([step[side][:columns] for step in steps], np.float32) for side in (0, 1))
+    before, after = (
+        np.array([row[:columns] for row in side], np.float32) for side in list(zip(*steps, strict=True))[:2]
+    )
     with np.errstate(all="ignore"):
         largest = float(np.abs(after - before).max())
         # The noise is that of each logit against the mean, and both replies have it.

@@ -24,6 +24,7 @@ class Encoding:
 
     head: tuple[int, ...] = ()
     tail: tuple[int, ...] = ()
+    lead: str = ""
     splits_special: bool = False
     wraps: bool = False
     """It takes the text for a user's message, and applies the chat template."""
@@ -118,7 +119,11 @@ class Subject:
             text = self.template.render(user_says(text).messages)
         self.tokenizer.encode_special_tokens = encoding.splits_special
         try:
-            return [*encoding.head, *self.tokenizer.encode(text, add_special_tokens=False).ids, *encoding.tail]
+            return [
+                *encoding.head,
+                *self.tokenizer.encode(encoding.lead + text, add_special_tokens=False).ids,
+                *encoding.tail,
+            ]
         finally:
             self.tokenizer.encode_special_tokens = False
 

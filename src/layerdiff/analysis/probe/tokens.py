@@ -1,21 +1,17 @@
-"""Checks the ids that a server makes of text: by the ids, by their count, or by what it goes on to write."""
+"""Checks the ids that a server makes of text: by the ids if it shows them, and otherwise by their count."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from layerdiff.analysis.audit.tokens import HARD_STRINGS
-from layerdiff.analysis.probe.greedy import judge_greedy
+from layerdiff.analysis.probe.framing import PLAIN, count_plain, find_encoding
 from layerdiff.analysis.probe.identity import wrong_model
 from layerdiff.analysis.probe.outcome import Outcome
-from layerdiff.analysis.probe.subject import Encoding, Prompt, Subject, user_says
+from layerdiff.analysis.probe.subject import Encoding, Subject, user_says
 from layerdiff.errors import InputError
 from layerdiff.inputs.comparison import compare_tokens
 from layerdiff.report.text import counted
 from layerdiff.servers.server import Request
 
-# Every tokenizer that has the model's vocabulary cuts these alike, and a token before them changes what follows.
-_PLAIN = ("The little house by the", "What we know about water is", "import")
-_WRITTEN = 16
 _MARKERS = 16
 _SPECIAL = "special tokens"
 
@@ -24,7 +20,7 @@ def settle_endpoint(subject: Subject, outcome: Outcome) -> None:
     """Fall back on chats where the server runs no text as it is."""
     server = subject.server
     if server.takes_text and not server.takes_ids and server.takes_chat:
-        counts = {server.complete(Request(each)).prompt_length for each in (_PLAIN[0], user_says(_PLAIN[0]))}
+        counts = {server.complete(Request(each)).prompt_length for each in (PLAIN[0], user_says(PLAIN[0]))}
         if len(counts) == 1 and None not in counts:
             outcome.notes.append("The server applies its chat template to plain text too, so it was sent only chats.")
             server.use_chats_only()
@@ -40,17 +36,17 @@ def settle_endpoint(subject: Subject, outcome: Outcome) -> None:
 def check_tokens(subject: Subject, outcome: Outcome) -> None:
     """Also sets `subject.encoding` to what the server does."""
     server = subject.server
-    if not server.takes_text:
-        subject.counts_trusted = _surplus(subject) is not None
-    elif (ids := server.tokenize(_PLAIN[0])) is not None:
+    if server.takes_text and (ids := server.tokenize(PLAIN[0])) is not None:
         _check_ids(subject, ids, outcome)
-    elif (surplus := _surplus(subject)) is not None:
-        if surplus:
-            _find_encoding(subject, surplus, outcome)
+        return
+    counts = count_plain(subject)
+    if not server.takes_text:
+        subject.counts_trusted = counts is not None
+        return
+    find_encoding(subject, counts, outcome)
+    if subject.counts_trusted:
         _check_counts(subject, outcome)
     else:
-        subject.counts_trusted = False
-        _find_encoding(subject, None, outcome)
         outcome.gaps.append(
             "The ids of hard strings: the server gives neither ids nor counts that fit the model's tokenizer. "
             "A wrong BOS or split special tokens show only where they change its text."
@@ -79,11 +75,11 @@ def _hard_strings(subject: Subject) -> dict[str, str]:
 
 def _check_ids(subject: Subject, plain: list[int], outcome: Outcome) -> None:
     server, right = subject.server, subject.right_encoding
-    body = subject.encode(_PLAIN[0], Encoding())
+    body = subject.encode(PLAIN[0], Encoding())
     if len(set(body) & set(plain)) < len(set(body)) / 2 and subject.spelling.text(body).strip() not in (
         subject.spelling.text(plain)
     ):
-        raise wrong_model(server, subject.model, f"its ids for {_PLAIN[0]!r} are {plain[:8]}, not {body[:8]}")
+        raise wrong_model(server, subject.model, f"its ids for {PLAIN[0]!r} are {plain[:8]}, not {body[:8]}")
     start = next((index for index in range(len(plain)) if plain[index : index + len(body)] == body), None)
     if start is not None:
         subject.encoding = Encoding(tuple(plain[:start]), tuple(plain[start + len(body) :]))
@@ -91,7 +87,7 @@ def _check_ids(subject: Subject, plain: list[int], outcome: Outcome) -> None:
     if found.tail != right.tail:
         fault = "tokens.eos_unwanted" if len(found.tail) > len(right.tail) else "tokens.eos_missing"
         outcome.blame(fault, f"the end of every text: ids {list(found.tail)}, where the model needs {list(right.tail)}")
-    for label, text in {"plain text": _PLAIN[0], **_hard_strings(subject)}.items():
+    for label, text in {"plain text": PLAIN[0], **_hard_strings(subject)}.items():
         ids = server.tokenize(text) or []
         actual, expected = ids[: len(ids) - len(found.tail)], subject.encode(text, replace(right, tail=()))
         outcome.checked += 1
@@ -100,24 +96,16 @@ def _check_ids(subject: Subject, plain: list[int], outcome: Outcome) -> None:
             theirs = subject.spelling.text(actual)
             outcome.blame("tokens.vocabulary", f"{label}: its ids spell {theirs[:80]!r}, not {text[:80]!r}", "partial")
     # The endpoint that shows ids need not share its code with the one that runs them.
-    length = subject.ask(subject.spelt(_PLAIN[0])).prompt_length
+    length = subject.ask(subject.spelt(PLAIN[0])).prompt_length
     if length is not None and length != len(plain) and not outcome.findings:
-        _find_encoding(subject, length - len(plain), outcome)
-
-
-def _surplus(subject: Subject) -> int | None:
-    """How many more tokens the server counts than the model's tokenizer, if that is the same for each plain text."""
-    prompts = [subject.spelt(text) for text in (*_PLAIN, _PLAIN[0])]  # some count only what was not cached
-    counts = [subject.ask(prompt).prompt_length for prompt in prompts]
-    found = {count and count - len(prompt.ids) for count, prompt in zip(counts, prompts, strict=True)}
-    return found.pop() if len(found) == 1 else None
+        find_encoding(subject, count_plain(subject), outcome)
 
 
 def _check_counts(subject: Subject, outcome: Outcome) -> None:
     if not subject.text_known:
         return
     wrong: dict[str, str] = {}
-    for label, text in _hard_strings(subject).items():
+    for label, text in {"plain text": " ".join(PLAIN), **_hard_strings(subject)}.items():
         prompt = subject.spelt(text)
         count = subject.ask(prompt).prompt_length or 0
         outcome.checked += 1
@@ -131,63 +119,5 @@ def _check_counts(subject: Subject, outcome: Outcome) -> None:
             wrong[label] = evidence
     if wrong:
         subject.text_known = False
-        outcome.blame("tokens.boundaries", "; ".join(wrong.values()), strings=list(wrong))
+        outcome.blame("tokens.boundaries", "; ".join(list(wrong.values())[:3]), strings=list(wrong))
     outcome.gaps.append("Other ids of the same number: the server gives only the count of a prompt's tokens.")
-
-
-def _other_encodings(subject: Subject) -> Iterator[tuple[str | None, Encoding]]:
-    """Each with the id of the fault that it is, if it is one."""
-    right = subject.right_encoding
-    if subject.bos is not None:
-        yield (
-            "tokens.bos_doubled" if right.head else "tokens.bos_unwanted",
-            replace(right, head=(subject.bos, *right.head)),
-        )
-    if right.head:
-        yield "tokens.bos_missing", replace(right, head=())
-    if right.tail:
-        yield "tokens.eos_missing", replace(right, tail=())
-    elif subject.endings:
-        yield "tokens.eos_unwanted", replace(right, tail=(subject.endings[0],))
-    if subject.template:
-        yield None, subject.wrapping()
-
-
-def _find_encoding(subject: Subject, surplus: int | None, outcome: Outcome) -> None:
-    """Choose the encoding under which the server's greedy text is the model's, among those that fit its counts."""
-    replies = [subject.ask(Prompt(text, []), _WRITTEN) for text in _PLAIN]
-
-    def misfit(encoding: Encoding) -> tuple[bool, float]:
-        fits = [
-            judge_greedy(subject, subject.encode(text, encoding), reply)
-            for text, reply in zip(_PLAIN, replies, strict=True)
-        ]
-        return not all(each.plausible for each in fits), sum(each.regret for each in fits)
-
-    length = len(subject.encode(_PLAIN[0], subject.right_encoding))
-    others = [
-        each
-        for each in _other_encodings(subject)
-        if surplus in (None, len(subject.encode(_PLAIN[0], each[1])) - length)
-    ]
-    if surplus is None:
-        wrong, own_regret = misfit(subject.right_encoding)
-        if not wrong:
-            return
-    if not others:
-        if surplus is not None:
-            subject.text_known = False
-            evidence = f"every text: {surplus:+} tokens against the model's tokenizer"
-            outcome.unexplained("The server adds or drops tokens", evidence, "log the ids that the server runs")
-        return
-    (wrong, regret), (fault, encoding) = min(((misfit(each[1]), each) for each in others), key=lambda pair: pair[0])
-    if surplus is None and (wrong or regret > own_regret / 3):
-        return  # the fault lies elsewhere
-    subject.encoding = encoding
-    outcome.checked += 1
-    if fault is None:
-        outcome.notes.append("The server applies the chat template to plain text.")
-        return
-    signs = [f"{surplus:+} in its count of tokens"] if surplus else []
-    signs += [] if wrong else ["its greedy text is the model's with this fault"]
-    outcome.blame(fault, f"every text: {', and '.join(signs)}", "partial" if wrong else "reproduced")

@@ -15,7 +15,7 @@ FALSE_ALARM = 5e-4
 """For all the tests of temperature, the filters and their order together."""
 LOOKS = (12, 24, 48, 96)
 """The numbers of draws after which an experiment may end."""
-_EXPERIMENTS = 12  # plain draws, four settings, three of them at their edge, and four pairs
+_EXPERIMENTS = 13  # plain draws, four settings, each again at its edge, and four pairs
 REFUTED = FALSE_ALARM / (_EXPERIMENTS * len(LOOKS) * len(CUTS) * 2)
 """The p-value that it takes to call a server faulty."""
 UNLIKELY = 1e-4

@@ -10,11 +10,12 @@ from layerdiff.analysis.probe.outcome import Outcome
 from layerdiff.analysis.probe.sampling.draws import LOOKS, REFUTED, UNLIKELY, Draws, Hypothesis, Spot, best_design
 from layerdiff.analysis.probe.sampling.shares import ORDER
 from layerdiff.analysis.probe.subject import Subject
+from layerdiff.faults.described import DESCRIBED
 from layerdiff.numerics.sampling import Filters
 from layerdiff.servers.server import EXTENSIONS, GREEDY
 
 _PLAIN, _GREEDY = Hypothesis(Filters()), Hypothesis(GREEDY)
-_EDGES = {"temperature": 0.0, "top_k": 1, "top_p": 0.001}
+_EDGES = {"temperature": 0.0, "top_k": 1, "top_p": 0.001, "min_p": 0.99}
 _LOG_THE_SAMPLER = "log the probabilities that the sampler draws from, for this request"
 
 
@@ -81,7 +82,7 @@ def _against_none(name: str, spot: Spot) -> list[tuple[Hypothesis, Hypothesis]]:
 
 def _at_its_edge(name: str, spot: Spot) -> list[tuple[Hypothesis, Hypothesis]]:
     """A value that leaves only the likeliest token, against a sampler that keeps one more."""
-    return [(_with(name, _EDGES[name]), _with("top_k", 2))] if name in _EDGES else []
+    return [(_with(name, _EDGES[name]), _with("top_k", 2))]
 
 
 def _check(
@@ -95,11 +96,22 @@ def _check(
         return True if draws.p_value(rival) < UNLIKELY else None
     if not draws.held_still():
         return None
-    if rival is _PLAIN and draws.p_value(rival) >= UNLIKELY:
-        outcome.blame(f"sampling.{name}_ignored", draws.describe(right))
+    ignored = f"sampling.{name}_ignored"
+    if rival is _PLAIN and draws.p_value(rival) >= UNLIKELY and not _acts_at_its_edge(draws, name):
+        outcome.blame(ignored, draws.describe(right))
     else:
-        outcome.unexplained(f"{name} has another effect than it should", draws.describe(right), _LOG_THE_SAMPLER)
+        next_step = f"the model needs {DESCRIBED[ignored].needs}: {_LOG_THE_SAMPLER}"
+        outcome.unexplained(f"{name} has another effect than it should", draws.describe(right), next_step)
     return False
+
+
+def _acts_at_its_edge(draws: Draws, name: str) -> bool:
+    """A filter that cuts far too little, as min-p does on logits, is wrong but not ignored."""
+    if name == "temperature":  # 0 has a path of its own in every sampler
+        return False
+    edge = Draws(draws.subject, draws.spot, _with(name, _EDGES[name]).filters)
+    edge.extend(LOOKS[2])
+    return edge.p_value(_PLAIN) < UNLIKELY
 
 
 def _settle(subject: Subject, spot: Spot, right: Hypothesis, rival: Hypothesis) -> Draws:
