@@ -50,6 +50,12 @@ def test_a_missing_all_reduce_is_named(tiny_model, density, roles, layers):
     assert "logits" not in {node.name for node in report.nodes}
 
 
+def test_a_missing_all_reduce_is_named_from_shares_of_the_logits(tiny_model):
+    dumps = run_ranks(tiny_model("llama"), 2, CALLS, reduces=lambda self, role: role != "attn_out")
+    report = layerdiff.check([thin(dump, "logits") for dump in dumps], tiny_model("llama"), budget=0)
+    assert [cause.params for finding in report.findings for cause in finding.proven] == [{"after": ["attn_out"]}]
+
+
 @pytest.mark.parametrize("partials", [True, False])
 def test_a_bias_on_every_rank_is_named(tiny_model, partials):
     dumps = run_ranks(tiny_model("gpt2"), 4, CALLS, bias="every rank", dumps_partials=partials)

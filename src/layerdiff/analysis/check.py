@@ -1,6 +1,7 @@
 """Checks a trace against a model."""
 
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from layerdiff.analysis.hidden_rounding import HiddenRounding
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.matching.account import account_for, withhold_doubtful
 from layerdiff.analysis.matching.review import judge_soundly
+from layerdiff.analysis.observation import Observation, with_copies
 from layerdiff.analysis.parts import judge_all
 from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
 from layerdiff.analysis.side_checks.extras import check_extras
@@ -80,18 +82,21 @@ def examine(
     run: Run | None = None,
     precision: str | None = None,
     rounding: Precision | None = None,
+    copies: Mapping[str, Sequence[Observation]] | None = None,
     budget: float | None = None,
     crash: str = "",
     cluster: str | None = None,
     progress: Progress = silent,
 ) -> Examination:
     """`run` stands in where the trace has no tokens, `budget` limits the cause search in seconds, and `crash` says
-    how the engine died, if it did. `rounding` is what the engine may do, where the trace cannot show that."""
+    how the engine died, if it did. `rounding` is what the engine may do, where the trace cannot show that, and
+    `copies` are what its other ranks hold of some nodes."""
     declared = precision or trace.metadata.get("precision")
 
     def first_look(binding: Binding) -> _FirstLook:
         capture = screen(binding, model)
         observed = {name: each for name, each in binding.observed.items() if name not in capture.distrusted}
+        observed = with_copies(observed, copies or {})
         allowed = learn_precision(replace(binding, observed=observed), model, declared)
         replay = follow_shift(Replay(model.graph, model.store, binding.run, observed, allowed), capture.notes)
         return _FirstLook(binding, capture, *_sweep(replay, binding, cluster, progress))

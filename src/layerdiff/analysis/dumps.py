@@ -27,8 +27,8 @@ def examine_dump(trace: Trace, model: Model, *, run: Run | None, budget: float |
     """The options are those of `examine`."""
 
     def one_sequence(sequence: Trace, fallback: Run | None, seconds: float | None) -> Examination:
-        def whole(joined: Trace, known: Run | None) -> Examination:
-            return examine(joined, model, run=known, budget=seconds, **options)
+        def whole(joined: Trace, known: Run | None, **of_ranks: Any) -> Examination:
+            return examine(joined, model, run=known, budget=seconds, **options, **of_ranks)
 
         if len(by_rank(sequence)) == 1:
             return whole(sequence, fallback)

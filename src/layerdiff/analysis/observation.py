@@ -1,7 +1,7 @@
 """The captured values of one node, in the graph's layout."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,8 @@ class Observation:
     """For scores, the sliding window of their softmax."""
     records: Sequence[Record] = ()
     """What it was read from, in order of recording."""
+    copies: Sequence["Observation"] = ()
+    """What other ranks hold in its place, where that differs. Each goes on with its own, which counts as noise."""
     _held: tuple[Array, Array] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -111,7 +113,10 @@ class Observation:
     def pinned(self, rows: Array, keys: int, rounding: Rounding) -> tuple[Array, Array | None]:
         values = self.select(rows)
         known = ~self._masked(values) if self.node.role == "scores" else None
-        return rounding.stored(values[None], self.format, self.step), known
+        lanes = rounding.stored(values[None], self.format, self.step)
+        if self.copies and known is None:
+            lanes = rounding.moved(lanes, np.abs([copy.select(rows) - values for copy in self.copies]).max(axis=0))
+        return lanes, known
 
     def _causal(self, rows: Array) -> Array:
         return np.tile(np.arange(self.columns // self.node.heads) <= rows[:, None], self.node.heads)
@@ -124,6 +129,12 @@ class Observation:
         if finite.size and finite.min() / 1.2 < finite.max() and (scores > -_MASKED_BELOW).any():
             return scores < -1e8
         return low
+
+
+def with_copies(
+    observed: Mapping[str, Observation], copies: Mapping[str, Sequence[Observation]]
+) -> dict[str, Observation]:
+    return {name: replace(each, copies=copies[name]) if name in copies else each for name, each in observed.items()}
 
 
 def _printed_format(values: Array, step: float) -> Format:

@@ -42,6 +42,10 @@ class Rounding:
         total: Array = terms.sum(axis=-1, keepdims=True)
         return total
 
+    def moved(self, values: Array, distances: Array) -> Array:
+        """Values of which the engine may have used others, each that far away."""
+        return values
+
     def gated(self, result: Array, values: Array) -> Array:
         """`result` is `values` times a gate between 0 and 1, such as their sigmoid."""
         return result
@@ -113,6 +117,9 @@ class Noise(Rounding):
         swallowed = (shares * (shares < 2.0**-23)).sum(axis=-1, keepdims=True)
         spread = swallowed / 2 + max(FLOAT32.spread * math.sqrt(terms.shape[-1]), _SMALLEST_SPREAD)
         return self._add(total, total[:1] * spread)
+
+    def moved(self, values: Array, distances: Array) -> Array:
+        return self._add(values, distances)
 
     def gated(self, result: Array, values: Array) -> Array:
         # Libraries work the gate out as a half plus an odd function, so even a tiny one is off by a half's last bit.

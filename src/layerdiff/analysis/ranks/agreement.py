@@ -9,6 +9,7 @@ from layerdiff.analysis.check import Examination
 from layerdiff.analysis.formats_in_use import learn_precision
 from layerdiff.analysis.gaps import some
 from layerdiff.analysis.judge import Comparison
+from layerdiff.analysis.observation import with_copies
 from layerdiff.analysis.ranks.all_reduce import Unreduced, find_unreduced
 from layerdiff.analysis.ranks.joining import Ranks
 from layerdiff.analysis.replay import Replay
@@ -18,14 +19,17 @@ from layerdiff.faults.described import DESCRIBED
 from layerdiff.faults.wording import counted
 from layerdiff.finding import Extent, Finding
 from layerdiff.graph.node import Graph
-from layerdiff.trace.trace import Trace
 
 _DISAGREE = "Ranks that should hold the same values do not"
 
+Examine = Callable[..., Examination]
+"""Checks a trace of whole nodes, and takes the options `copies` and `rounding` of `examine`."""
 
-def examine_ranks(ranks: Ranks, examine: Callable[[Trace], Examination], precision: str | None) -> Examination:
+
+def examine_ranks(ranks: Ranks, examine: Examine, precision: str | None) -> Examination:
     examination = _examine_copies(ranks, examine, precision)
     report, graph = examination.report, ranks.model.graph
+    report.findings = [_unless_unreduced(finding, ranks, examination.imitation) for finding in report.findings]
     report.findings = [_by_rank(finding, ranks, examination.reference) for finding in report.findings]
     report.summary += f" · {len(ranks.numbers)} ranks"
     ways = {"joined": ranks.divided, "summed": ranks.summed}
@@ -43,27 +47,33 @@ def _roles(names: Iterable[str], graph: Graph) -> list[str]:
     return list(dict.fromkeys(graph[name].role for name in names))
 
 
-def _examine_copies(ranks: Ranks, examine: Callable[[Trace], Examination], precision: str | None) -> Examination:
+def _examine_copies(ranks: Ranks, examine: Examine, precision: str | None) -> Examination:
     if not (differing := ranks.differing):
         return examine(ranks.view())
     model, bindings = ranks.model, ranks.bindings()
     allowed = learn_precision(bindings[0], model, precision)
     views = [Replay(model.graph, model.store, each.run, each.observed, allowed) for each in bindings]
     differing = [name for name in differing if name in views[0].observed]
-    results = [view.judge(differing) for view in views]
-    failing = [name for name in differing if _disagree(name, views, [each[name] for each in results])]
-    if not failing:
-        examination = examine(ranks.view())
-        examination.report.notes.append(f"The ranks' copies differ by rounding alone: {some(differing)}.")
+    copies = {name: [view.observed[name] for view in views] for name in differing}
+    # Ranks that add up in another order drift apart, so only what their inputs' drift cannot explain is a fault.
+    lenient = [replace(view, observed=with_copies(view.observed, copies)).judge(differing) for view in views]
+    first = next((name for name in differing if _disagree(name, views, [each[name] for each in lenient])), None)
+    if first is None:
+        examination = examine(ranks.view(), copies=copies)
+        examination.report.notes.append(
+            f"The ranks' copies differ by rounding, which counts as noise in what reads them: {some(differing)}."
+        )
         return examination
 
     # From here on each rank computes with values of its own, which joined nodes cannot stand for.
-    first, order = failing[0], model.graph.order
+    order, parted = model.graph.order, differing[differing.index(first) :]
+    results = [view.judge(parted) for view in views]
+    failing = [first, *(name for name in parted[1:] if any(each[name].fails for each in results))]
     worst = max(range(len(views)), key=lambda index: results[index][first].excess)
     unreduced = find_unreduced(views, failing, differing, ranks.summed)
     stop = order[first] + (unreduced is None)
     later = {name for name in views[0].observed if order[name] >= stop} | {"token_probs", "next_token"}
-    examination = examine(ranks.view(worst, without=later, by_node=True))
+    examination = examine(ranks.view(worst, without=later, by_node=True), copies=copies, rounding=allowed)
     report = examination.report
     report.verdict = "diverges"
     report.gaps = [gap for gap in report.gaps if not gap.startswith("Nothing ")]
@@ -114,6 +124,18 @@ def _missing_all_reduce(unreduced: Unreduced, results: dict[str, Comparison], gr
         error=results[first].error,
         noise=results[first].noise,
     )
+
+
+def _unless_unreduced(finding: Finding, ranks: Ranks, replay: Replay) -> Finding:
+    """Where only shares were captured, a missing all-reduce leaves no copies that disagree."""
+    if finding.proven or finding.scope.ranks or not set(ranks.divided).issuperset(finding.nodes or [""]):
+        return finding
+    unreduced = find_unreduced([replay] * len(ranks.numbers), finding.nodes, (), ranks.summed)
+    if not unreduced or len(unreduced.errors) < len(finding.nodes):
+        return finding
+    results = replay.judge(finding.nodes[:1])
+    clear = unreduced.errors[finding.nodes[0]] < results[finding.nodes[0]].error / 3
+    return _missing_all_reduce(unreduced, results, replay.graph) if clear else finding
 
 
 def _by_rank(finding: Finding, ranks: Ranks, reference: Replay) -> Finding:

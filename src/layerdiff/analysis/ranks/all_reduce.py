@@ -58,10 +58,12 @@ def find_unreduced(
         for name, each in observed.items()
     }
     wanted = {name: observed[name].rows[:_ROWS] for name in failing}
-    yardsticks = dict(replace(first, observed=observed).yardsticks(wanted, CAREFUL_SAMPLES))
+    unsummed = (replace(view, observed={name: view.observed[name] for name in observed}) for view in views)
+    noise = [dict(view.yardsticks(wanted, CAREFUL_SAMPLES)) for view in unsummed]
 
     def judge(name: str, lanes: Array) -> Iterator[Comparison]:
-        for view, lane in zip(views, np.broadcast_to(lanes, (len(views), *lanes.shape[1:])), strict=True):
+        lanes = np.broadcast_to(lanes, (len(views), *lanes.shape[1:]))
+        for view, yardsticks, lane in zip(views, noise, lanes, strict=True):
             values = view.observed[name].select(wanted[name])
             yardstick = replace(yardsticks[name], expected=lane[:, : values.shape[1]])
             yield compare(tally(values[:, : lane.shape[1]], yardstick, None))

@@ -126,15 +126,17 @@ def _seeing_too(graph: Graph, run: BatchedRun, seen: Array) -> Iterator[Variant]
     if not len(slots):
         return
     rope = next((node.operation for node in graph if isinstance(node.operation, Rope)), None)
-    options = [lane.counted(0), np.arange(len(lane.owners)), lane.counted(1)]
+    options = {"own": lane.counted(0), "slots": np.arange(len(lane.owners)), "padding at 1": lane.counted(1)}
+    if rope and rope.positions(run)[0]:
+        options = {"slots": options["slots"]}
     known: list[Array] = []
-    for index, positions in enumerate(options if lane.positions is None else [lane.positions]):
+    for form, positions in (options if lane.positions is None else {"own": lane.positions}).items():
         if rope:  # only distances matter, and the graph may count this sequence from another start
             positions = positions - positions[run.slots[0]] + rope.positions(run)[0]
         if not any(np.array_equal(positions, each) for each in known):
             known.append(positions)
             edit = _attending(graph, run, slots, _cached(lane, positions, slots, apart=False))
-            yield Variant(edit, params={"positions": ("own", "slots", "padding at 1")[index]} if index else {})
+            yield Variant(edit, params={"positions": form}, rare=True) if known[1:] else Variant(edit)
 
 
 def _attending(graph: Graph, run: BatchedRun, slots: Array, foreign: Rows) -> Edit:
