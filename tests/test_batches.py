@@ -175,6 +175,34 @@ def test_one_fault_in_all_sequences_is_one_finding(tiny_model, faulty_dumps, tmp
     assert "26 tokens in 3 sequences" in report.summary
 
 
+def test_each_way_to_lay_out_a_call(tiny_model, tmp_path):
+    """The prompts have 5 and 3 tokens, and are padded on the left. Two decode steps follow."""
+    engine = Engine(tiny_model("llama"))
+    dumps = [engine.run(varied_calls(512, seed, (length, 1, 1))) for seed, length in enumerate((5, 3))]
+
+    def stacked(name):
+        rows = np.stack([np.insert(dump[name], [0] * (7 - len(dump[name])), 0, axis=0) for dump in dumps])
+        return rows.reshape(2, 7, -1, 32) if name.endswith(("q", "_cache")) else rows
+
+    with layerdiff.Recorder(tmp_path / "trace") as recorder:
+        for start, stop in ((0, 5), (5, 6), (6, 7)):
+            recorder.begin_call(stacked("tokens")[:, start:stop], mask=np.arange(stop) >= np.array([[0], [2]]))
+            records = {
+                "layers.0.attn_norm": lambda rows, start=start: rows[:, start:].swapaxes(0, 1),
+                "layers.0.q": lambda rows, start=start: rows[:, start:].swapaxes(1, 2),
+                "layers.0.k_cache": lambda rows: rows.swapaxes(1, 2),
+                "layers.0.v_cache": lambda rows: rows,
+                "layers.1.k_cache": lambda rows: np.pad(rows, [(0, 0), (0, 11), (0, 0), (0, 0)]).swapaxes(1, 2),
+                "layers.1.out": lambda rows, start=start: np.concatenate(rows[:, start:]),
+                "logits": lambda rows: rows[:, -1],
+            }
+            for name, lay_out in records.items():
+                recorder.record(name, lay_out(stacked(name)[:, :stop]))
+    report = layerdiff.check(tmp_path / "trace", tiny_model("llama"))
+    assert report.verdict == "agrees", report
+    assert {node.name: node.rows for node in report.nodes} == dict.fromkeys(records, 12) | {"logits": 6}
+
+
 def test_a_first_token_that_looks_like_padding_is_told_by_value(tiny_model):
     engine = Engine(tiny_model("llama"))
     dumps = [thin(engine.run([ids]), "layers") for ids in ([9, 8, 7, 6, 5], [2, 8, 7, 6, 5], [7, 7, 7, 6, 5])]

@@ -81,7 +81,11 @@ def test_two_graphs_agree_merged_or_as_two_files(tiny_model, exported, tmp_path)
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_fused_operations_agree(tiny_model, tmp_path, dtype):
-    report = check(tiny_model("llama"), onnx_graphs.fused_llama(tiny_model("llama"), tmp_path / "model.onnx", dtype))
+    (tmp_path / "links").mkdir()
+    onnx_graphs.fused_llama(tiny_model("llama"), tmp_path / "model.onnx", dtype)
+    for blob, name in enumerate(("model.onnx", "model.onnx_data")):  # as in a hub's cache
+        (tmp_path / "links" / name).symlink_to((tmp_path / name).rename(tmp_path / str(blob)))
+    report = check(tiny_model("llama"), tmp_path / "links")
     assert_agrees(report, "q k k_cache v_cache attn attn_residual ffn_norm out")
     assert report.precision.startswith(np.dtype(dtype).name)
 
@@ -134,6 +138,11 @@ def test_what_cannot_run_is_refused(tiny_model, tmp_path, damage, cause):
         damage(path)
     with pytest.raises(InputError, match=cause):
         check(tiny_model("llama"), path)
+
+
+def test_the_export_of_another_model_is_refused(tiny_model, exported):
+    with pytest.raises(InputError, match="model that was exported"):
+        check(tiny_model("mistral"), exported("llama"))
 
 
 def test_a_failing_call_is_a_crash_and_what_came_before_is_checked(tiny_model, tmp_path):

@@ -3,7 +3,7 @@
     python export_onnx.py MODEL OUTPUT.onnx [--fault]
     layerdiff check --engine onnx --onnx OUTPUT.onnx --model MODEL
 
-With --fault the exporter takes the default RoPE base, 10,000, for the model's own.
+Its mask has no sliding window. With --fault the exporter takes the default RoPE base, 10,000, for the model's own.
 """
 
 import sys

@@ -112,7 +112,8 @@ class _Scope:
         (batch, length), named = self.grid.shape, role.endswith("_cache")
         if len(shape) < 3 or shape[0] != batch or (role and not named) or shape[-2] == length:
             return None
-        if shape[1] == length and not (length == 1 and named and shape[2] == self.keys):  # unless it has one head
+        one_head = length == 1 and len(shape) == 4 and (named or shape[3] not in self.head_sizes)
+        if shape[1] == length and not (one_head and shape[2] == self.keys):
             return None
         if len(shape) == 4 and (shape[2] == self.keys or (named and shape[2] > shape[1] != self.keys)):
             return _Placed(record, self._cache(shape[2]), shape[3:], shape[1])

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -24,6 +25,8 @@ class Part:
 
     path: Path
     model: onnx.ModelProto
+    weights: Path
+    """The folder that holds those files."""
 
 
 def find_file(given: Path | None, model: Model) -> Path:
@@ -55,6 +58,17 @@ def open_parts(path: Path) -> tuple[Part, Part]:
     return whole, whole
 
 
+def check_source(part: Part, model: Model) -> None:
+    """Refuse the export of a model of another size, whose values would all look like faults."""
+    table = model.graph["embed"].operation.weights().get("table")
+    shapes = [weight.dims for weight in part.model.graph.initializer if len(weight.dims) == 2]
+    if table and shapes and not any(rows >= table.shape[0] and width == table.shape[1] for rows, width in shapes):
+        raise InputError(
+            f"{part.path} has no embedding of {model.name}'s shape, {list(table.shape)}. "
+            "Pass the model that was exported as --model."
+        )
+
+
 def working_type(part: Part) -> str | None:
     """That of most of the weights, if it has 16 bits. The inputs and outputs are often float32 all the same."""
     types = Counter(weight.data_type for weight in part.model.graph.initializer if len(weight.dims) == 2)
@@ -82,7 +96,24 @@ def _read(path: Path) -> Part:
             f"{path} is quantised (it uses {kind}), so its weights are not those of --model. "
             "Check the float32 or float16 export that it was made from."
         )
-    return Part(path, model)
+    return Part(path, model, _follow_links(path, graphs))
+
+
+def _follow_links(path: Path, graphs: Sequence[onnx.GraphProto]) -> Path:
+    """The folder of the weights' files. A cache such as Hugging Face's links them and the graph into another one."""
+    locations = [
+        entry
+        for graph in graphs
+        for each in graph.initializer
+        for entry in each.external_data
+        if entry.key == "location"
+    ]
+    files = [(path.parent / entry.value).resolve() for entry in locations]
+    if {file.parent for file in files} != {path.resolve().parent}:
+        return path.parent
+    for entry, file in zip(locations, files, strict=True):
+        entry.value = file.name
+    return path.resolve().parent
 
 
 def _branch(whole: Part, switch: onnx.NodeProto, name: str) -> Part:
@@ -99,4 +130,4 @@ def _branch(whole: Part, switch: onnx.NodeProto, name: str) -> Part:
     for node in whole.model.graph.node:
         model.graph.node.extend([*inner.node, *links] if node.output == switch.output else [node])
     model.graph.initializer.extend(inner.initializer)
-    return Part(whole.path, model)
+    return replace(whole, model=model)

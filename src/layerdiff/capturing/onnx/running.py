@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from layerdiff.capturing.onnx.export import Part, find_file, open_parts, working_type
+from layerdiff.capturing.onnx.export import Part, check_source, find_file, open_parts, working_type
 from layerdiff.capturing.onnx.feeding import Signature
 from layerdiff.capturing.onnx.taps import expose_values
 from layerdiff.capturing.options import EngineOptions
@@ -47,6 +47,7 @@ def record_export(model: Model, run: Run, output: Path, options: EngineOptions, 
         signatures = {call.part: call.signature for call in calls}
         exposed = {part: expose_values(part.model.graph, signature.tokens) for part, signature in signatures.items()}
         empty = calls[0].signature.empty_pasts(*((keys.heads, keys.width // keys.heads) if keys else (1, 1)))
+    check_source(first, model)
 
     # Calls come to a part in one run, and each session holds the weights.
     @lru_cache(maxsize=1)
@@ -146,8 +147,9 @@ def _open_session(source: Part | Path, provider: str, threads: int | None) -> An
     settings.log_severity_level, settings.intra_op_num_threads = _ONLY_FATAL, threads or 0
     # Waiting threads would spin while the trace is written.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-    content = str(path) if isinstance(source, Path) else source.model.SerializeToString()
+    if isinstance(source, Part):
+        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(source.weights))
+    content = source.model.SerializeToString() if isinstance(source, Part) else str(path)
     try:
         return onnxruntime.InferenceSession(content, settings, providers=[provider], enable_fallback=False)
     except Exception as error:

@@ -126,17 +126,20 @@ def _seeing_too(graph: Graph, run: BatchedRun, seen: Array) -> Iterator[Variant]
     if not len(slots):
         return
     rope = next((node.operation for node in graph if isinstance(node.operation, Rope)), None)
-    options = {"own": lane.counted(0), "slots": np.arange(len(lane.owners)), "padding at 1": lane.counted(1)}
-    if rope and rope.positions(run)[0]:
-        options = {"slots": options["slots"]}
+    options = {
+        "": lane.counted(0),
+        "with positions that count all slots": np.arange(len(lane.owners)),
+        "with padding at position 1": lane.counted(1),
+    }
+    keys = graph.by_role.get("k_cache", [])[:1]
     known: list[Array] = []
-    for form, positions in (options if lane.positions is None else {"own": lane.positions}).items():
+    for form, positions in (options if lane.positions is None else {"": lane.positions}).items() if keys else ():
         if rope:  # only distances matter, and the graph may count this sequence from another start
             positions = positions - positions[run.slots[0]] + rope.positions(run)[0]
-        if not any(np.array_equal(positions, each) for each in known):
-            known.append(positions)
-            edit = _attending(graph, run, slots, _cached(lane, positions, slots, apart=False))
-            yield Variant(edit, params={"positions": form}, rare=True) if known[1:] else Variant(edit)
+        foreign = _cached(lane, positions, slots, apart=False)
+        if not any(np.array_equal(foreign(keys[0]), each) for each in known):  # captured keys leave nothing open
+            known.append(foreign(keys[0]))
+            yield Variant(_attending(graph, run, slots, foreign), form, {"form": form} if form else {})
 
 
 def _attending(graph: Graph, run: BatchedRun, slots: Array, foreign: Rows) -> Edit:

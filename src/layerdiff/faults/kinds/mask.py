@@ -52,6 +52,7 @@ def _missing(site: Site[Softmax]) -> Iterator[Variant]:
             change(visibility=lambda run, query, key: key >= 0 * query, sees_later_keys=True),
             "nor a window",
             {"window": None},
+            rare=True,  # under scores that were captured with their mask, a missing window alone looks the same
         )
 
 
