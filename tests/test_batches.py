@@ -203,6 +203,13 @@ def test_each_way_to_lay_out_a_call(tiny_model, tmp_path):
     assert {node.name: node.rows for node in report.nodes} == dict.fromkeys(records, 12) | {"logits": 6}
 
 
+def test_a_causal_mask_does_not_make_a_batch(tiny_model):
+    dump = thin(Engine(tiny_model("llama")).run([[9, 8, 7, 6]]), "layers")
+    extras = {"attn_mask": np.triu(np.full((4, 4), -np.inf), 1), "position_ids": np.arange(4)[None]}
+    report = layerdiff.check(dump | extras, tiny_model("llama"))
+    assert (report.verdict, report.summary.endswith("· 4 tokens")) == ("agrees", True)
+
+
 def test_a_first_token_that_looks_like_padding_is_told_by_value(tiny_model):
     engine = Engine(tiny_model("llama"))
     dumps = [thin(engine.run([ids]), "layers") for ids in ([9, 8, 7, 6, 5], [2, 8, 7, 6, 5], [7, 7, 7, 6, 5])]

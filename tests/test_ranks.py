@@ -50,6 +50,13 @@ def test_a_missing_all_reduce_is_named(tiny_model, density, roles, layers):
     assert "logits" not in {node.name for node in report.nodes}
 
 
+def test_ranks_that_have_parted_get_a_page_and_never_pass(tiny_model, tmp_path):
+    dumps = run_ranks(tiny_model("llama"), 2, CALLS, reduces=lambda self, role: False)
+    options = {"allow": "missing_or_extra_op.all_reduce", "report": tmp_path / "page.html"}
+    assert layerdiff.check(dumps, tiny_model("llama"), **options).verdict == "inconclusive"
+    assert "An all-reduce is missing" in (tmp_path / "page.html").read_text()
+
+
 def test_a_missing_all_reduce_is_named_from_shares_of_the_logits(tiny_model):
     dumps = run_ranks(tiny_model("llama"), 2, CALLS, reduces=lambda self, role: role != "attn_out")
     report = layerdiff.check([thin(dump, "logits") for dump in dumps], tiny_model("llama"), budget=0)
@@ -148,7 +155,7 @@ def test_ranks_come_as_files_a_folder_or_names(tiny_model, tmp_path, cli):
     for traces in (files[::-1], [tmp_path / "files"], [tmp_path / "one.npz"], [tmp_path / "recorded"]):
         outcome = cli("check", *traces, "--model", folder)
         assert (outcome.status, "4 ranks" in outcome.out, "Left out" in outcome.out) == (0, True, False), outcome
-    for traces, cause in ((files[:2], "all ranks"), (files[::2], "with a gap")):
+    for traces, cause in ((files[:2], "all ranks"), (files[1:2], "one of 4"), (files[::2], "with a gap")):
         with pytest.raises(InputError, match=cause):
             layerdiff.check(traces, folder)
     with pytest.raises(InputError, match="other tokens"):

@@ -22,10 +22,10 @@ _MOST_VALUES = 64  # more would blur into a band
 
 def measure_detail(examination: Examination, model: Model, progress: Progress = silent) -> Detail:
     reference, imitation = examination.reference, examination.imitation
-    wanted = {
-        node.name: reference.observed[node.name].sample(node.first_bad_position) for node in examination.report.nodes
-    }
-    failing = {node.name: wanted[node.name] for node in examination.report.nodes if node.status == "diverges"}
+    # The report of a batch, or of ranks that disagree, has more nodes and rows than this one replay.
+    shown = [node for node in examination.report.nodes if node.name in reference.observed]
+    wanted = {node.name: reference.observed[node.name].sample(node.first_bad_position) for node in shown}
+    failing = {node.name: wanted[node.name] for node in shown if node.status == "diverges"}
     explained = set(imitation.affected(node.name for node in imitation.graph if node is not reference.graph[node.name]))
     points = int(np.clip(_POINTS // max(len(wanted), 1), _FEWEST_POINTS, _MOST_POINTS))
     # All three sweeps go in order of execution, so only one node's values are held at a time.

@@ -9,7 +9,7 @@ from layerdiff.analysis.batches.layout import input_kind
 from layerdiff.analysis.binding import read_run
 from layerdiff.analysis.check import Examination, examine
 from layerdiff.analysis.ranks.agreement import examine_ranks
-from layerdiff.analysis.ranks.joining import Ranks
+from layerdiff.analysis.ranks.joining import Ranks, refuse_lone_rank
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
 from layerdiff.trace.node_names import INPUT_NAMES
@@ -31,6 +31,7 @@ def examine_dump(trace: Trace, model: Model, *, run: Run | None, budget: float |
             return examine(joined, model, run=known, budget=seconds, **options, **of_ranks)
 
         if len(by_rank(sequence)) == 1:
+            refuse_lone_rank(sequence, model)
             return whole(sequence, fallback)
         ranks = Ranks(sequence, model, fallback)
         declared = options.get("precision") or sequence.metadata.get("precision")

@@ -69,7 +69,7 @@ class Observation:
     def sample(self, also: int | None) -> Array:
         """All rows or, of a large tensor, evenly spread ones and the row `also`."""
         step = len(self.rows) // max(_LARGEST_SAMPLE // self.columns, _FEWEST_SAMPLED) or 1
-        return self.rows[::step] if also is None else np.union1d(self.rows[::step], also)
+        return self.rows[::step] if also is None else np.union1d(self.rows[::step], self.rows[self.rows == also])
 
     @cached_property
     def finite(self) -> bool:

@@ -172,11 +172,13 @@ def _per_slot(trace: Trace, records: list[Record], layout: Layout, default: Arra
     """An input that has a value for each token of its call, or for each token so far."""
     result = default.copy()
     for record in with_calls(records):
-        grid, values = layout.grid(record.call), _numbers(trace, record)
+        grid = layout.grid(record.call)
         if record.name in layout.apart:
             grid = grid[layout.owners[grid] == record.sequence][None]
-        if not grid.size:
+        # Beside one row of tokens, a table is a causal mask or an embedding, and says nothing of a batch.
+        if not grid.size or (len(grid) == 1 and len(record.shape) == 2 and min(record.shape) > 1):
             continue
+        values = _numbers(trace, record)
         if values.size == grid.size:
             result[grid] = values.reshape(grid.shape)
         elif len(values) in (1, len(grid)) and values.shape[1] >= grid.shape[1]:

@@ -91,7 +91,7 @@ def _examine_copies(ranks: Ranks, examine: Examine, precision: str | None) -> Ex
         own.title = ": ".join(filter(None, (_DISAGREE, own.title[:1].lower() + own.title[1:])))
         own.scope = _on(own.scope, f"on {counted('rank', wrong)}", wrong)
     if unjudged := [name for name in views[0].observed if name in later]:
-        report.gaps.append(f"Not judged, because the ranks have parted ways at {first}: {some(unjudged)}.")
+        report.gaps.insert(0, f"Not judged, because the ranks have parted ways at {first}: {some(unjudged)}.")
     return examination
 
 

@@ -153,6 +153,22 @@ def bind_joined(trace: Trace, model: Model, run: Run) -> Binding:
     return bind(Ranks(trace, model, run).view() if len(by_rank(trace)) > 1 else trace, model, run)
 
 
+def refuse_lone_rank(trace: Trace, model: Model) -> None:
+    """Cut rows have one length. Rows that are the same share of different widths are those of one rank."""
+    widths: dict[int, set[int]] = {}
+    for record in trace.records:
+        name = record.name if record.name in model.graph else node_of(record.name) or ""
+        width, own = model.graph[name].width if name in model.graph else 0, record.shape[-1] if record.shape else 0
+        by_head = own and width // own in record.shape[:-1]
+        if 0 < own < width and width % own == 0 and not by_head and "statistics" not in record.attributes:
+            widths.setdefault(width // own, set()).add(width)
+    if ranks := next((share for share, each in widths.items() if len(each) > 1), None):
+        raise InputError(
+            f"The projections in {trace.origin} have 1/{ranks} of their columns, as in one of {ranks} tensor-parallel "
+            "ranks. Pass the dumps of all ranks."
+        )
+
+
 def _common_run(traces: dict[int, Trace], model: Model, fallback: Run | None) -> Run:
     runs = {rank: run for rank, trace in traces.items() if (run := read_run(trace, model))}
     origin = next(iter(traces.values())).origin
