@@ -20,6 +20,7 @@ from layerdiff.numerics.formats import BFLOAT16, Array
 EARLY_ROWS = 4
 _SPREAD_ROWS = 4
 _COLUMNS = 48
+_LARGE, _SHORTLISTED, _SCREENED_ROWS = 96, 32, 2
 _FOR_DIRECTION = 0.4  # an error of 1 or more hides what the cosine still shows
 _BY_CHANCE = 0.7  # the evidence of the luckiest unrelated view, times the root of the sample's size
 _SAMPLED_HEADS, _RECENT_KEYS = 8, 6
@@ -50,14 +51,31 @@ class Table:
     def squares(self) -> Array:
         return self.samples * self.samples
 
+    @cached_property
+    def _directions(self) -> Array:
+        return _direction(self.samples[:_SCREENED_ROWS].transpose(2, 0, 1))
+
+    def shortlist(self, values: Array, taken: Array) -> "Table":
+        """Of a large table, the views that start most like `values`. That keeps a deep model's cost near linear."""
+        rows = min(len(self.rows), _SCREENED_ROWS)
+        if len(self.members) <= _LARGE or len(values) > 1 or self.rows[rows - 1] >= values.shape[1]:
+            return self
+        likeness = self._directions @ _direction(self._sample(values, rows).swapaxes(0, 1))[0]
+        kept = np.sort(np.argpartition(np.where(taken, 2, -likeness), _SHORTLISTED)[:_SHORTLISTED])
+        return replace(self, members=self.members[kept], samples=self.samples[..., kept], void=self.void[kept])
+
+    def _sample(self, values: Array, count: int) -> Array:
+        """`[count, lanes, columns]`"""
+        columns = _sampled_columns(self.example, self.rows[:count], values.shape[1])
+        columns = columns if self.example.order is None else self.example.order[columns]
+        return _finite(values[:, self.rows[:count, None], columns].swapaxes(0, 1))
+
     def compare(self, values: Array, floor: float) -> Fits | None:
         """With a node's leading rows `[lanes, rows, width]`. Errors below `floor` are all alike."""
         count = int(np.searchsorted(self.rows, values.shape[1]))
         if not count:
             return None
-        columns = _sampled_columns(self.example, self.rows[:count], values.shape[1])
-        columns = columns if self.example.order is None else self.example.order[columns]
-        expected = _finite(values[:, self.rows[:count, None], columns].swapaxes(0, 1))
+        expected = self._sample(values, count)
         # One huge channel would make all of the residual stream look alike.
         sizes = np.abs(expected)
         ranked = np.sort(sizes)
@@ -133,7 +151,8 @@ class Index:
 
     def compare(self, node: Node, values: Array, floor: float) -> Fits:
         """The views that fit a node and are not firmly taken, with its leading rows `[lanes, rows, width]`."""
-        tables = (table for table in self._fitting(node) if not self._takers[table.members].all())
+        fitting = ((table, self._takers[table.members] > 0) for table in self._fitting(node))
+        tables = (table.shortlist(values, taken) for table, taken in fitting if not taken.all())
         found = [fits for table in tables if (fits := table.compare(values, floor))]
         if not found:
             return Fits(np.zeros(0, int), np.zeros((len(values), 0)), np.zeros((len(values), 0)))
@@ -209,6 +228,13 @@ def _sampled_columns(view: View, rows: Array, keys: int) -> Array:
 def _spread(size: int, count: int) -> Array:
     """Irregular, since even steps could meet the same place in every head."""
     return np.sort(np.random.default_rng(0).permutation(size)[:count])
+
+
+def _direction(samples: Array) -> Array:
+    """Unit vectors `[count, rows * columns]` for `[count, rows, columns]`, with huge values held down."""
+    flat = (np.sign(samples) * np.sqrt(np.abs(samples))).astype(np.float32)
+    flat /= np.linalg.norm(flat, axis=-1, keepdims=True) * np.float32(np.sqrt(samples.shape[1])) + np.float32(1e-30)
+    return np.ascontiguousarray(flat.reshape(len(flat), -1))
 
 
 def _finite(values: Array) -> Array:

@@ -102,7 +102,10 @@ class Layouts:
     def of(self, records: Sequence[Record], anywhere: bool = False) -> list[Layout]:
         key = anywhere, *((record.shape, record.call, record.positions) for record in records)
         if key not in self._known:
-            self._known[key] = sorted(self._list(records, anywhere), key=lambda each: each.oddness)
+            found = sorted(self._list(records, anywhere), key=lambda each: each.oddness)
+            usual = any(not each.oddness and each.width in self._widths for each in found)
+            # A shape that is some node's just as it stands is not also padded along two axes.
+            self._known[key] = [each for each in found if not usual or each.columns is None or each.oddness == 1]
         return self._known[key]
 
     def _list(self, records: Sequence[Record], anywhere: bool) -> Iterator[Layout]:

@@ -36,8 +36,10 @@ def predict(course: Course) -> dict[int, str]:
     examples = dict(sorted(examples.items(), key=lambda each: -len(each[1])))
     predicted: dict[int, str] = {}
     blocked: set[int] = set()
+    views = list(enumerate(course.index.views))
+    layouts = {view.layout for known in examples.values() for view in known.values()}
     for key in (_by_name, _by_place):
-        numbers = {(key(view), view.layout, id(view.order)): at for at, view in enumerate(course.index.views)}
+        numbers = {(key(view), view.layout, id(view.order)): at for at, view in views if view.layout in layouts}
         for role, line in _lines(examples, key).items():
             known = examples.pop(role).values()
             ((reading, _),) = Counter((view.layout, id(view.order)) for view in known).most_common(1)
