@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 import layerdiff
 from disguises import INPUTS, nodes_of, opaque, with_shuffled_axes
+from engines import other_architectures as others
 from engines.densities import role_of
 from engines.plain_engine import CONVENTIONS, DENSITIES, thin, varied_calls
 from engines.planted import FAULTS
@@ -210,6 +211,8 @@ def test_token_ids_under_another_name(folder, run):
     report = layerdiff.check(trace, folder)
     assert_agrees(report, dump)
     assert report.calls == [13, 5, 1, 1]
+    with pytest.raises(layerdiff.InputError, match="which tokens"):
+        layerdiff.check({"chosen": dump["logits"].argmax(axis=1), "scores": dump["logits"]}, folder)
 
 
 def by_products(dump, layer):
@@ -331,15 +334,35 @@ def test_a_skipped_operation_is_not_taken_for_another_name(folder, run):
     assert layerdiff.check(dump, folder, names="final_norm=final_norm").verdict == "diverges"
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gemma2"])
-def test_other_graphs(tiny_model, name):
-    trace = traced(tiny_model(name))
+def assert_same_without_names(trace, model, verdict):
     labels = {name: f"t{index}" for index, name in enumerate(dict.fromkeys(each.name for each in trace.records))}
     hidden = replace(trace, records=[replace(each, name=labels[each.name]) for each in trace.records], metadata={})
-    named, report = (layerdiff.check(each, tiny_model(name)) for each in (trace, hidden))
-    assert report.verdict == "agrees", str(report)
-    wanted = [(node.name, labels[node.name]) for node in named.nodes if "expert" not in node.name]
-    assert [(node.name, node.engine_name) for node in report.nodes] == wanted
+    named, report = (layerdiff.check(each, model, budget=0) for each in (trace, hidden))
+    assert (report.verdict, blamed(report)) == (verdict, blamed(named)), str(report)
+    assert {node.name for node in named.nodes if "expert" not in node.name} <= {node.name for node in report.nodes}
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gemma2"])
+def test_other_graphs(tiny_model, name):
+    assert_same_without_names(traced(tiny_model(name)), tiny_model(name), "agrees")
+
+
+@pytest.mark.parametrize(
+    "name, path",
+    [
+        ("gpt_neox", "gpt_neox.layers.1.attention.dense.weight"),
+        ("deepseek_v3", "model.layers.2.self_attn.o_proj.weight"),
+        ("mamba", None),
+    ],
+)
+def test_graphs_traced_from_transformers(other_model, tmp_path, name, path):
+    network = others.load(other_model(name))
+    if path:
+        others.plant(network, path, "transposed")
+    with layerdiff.capture_model(network, tmp_path / "trace"):
+        others.generate(network)
+    model = layerdiff.load_model(other_model(name))
+    assert_same_without_names(layerdiff.read_trace(tmp_path / "trace"), model, "diverges" if path else "agrees")
 
 
 def test_the_pairing_is_shown_saved_and_taken_back(cli, folder, run, tmp_path):

@@ -86,11 +86,12 @@ def bind(trace: Trace, model: Model, fallback: Run | None = None) -> Binding:
     translation = translate(trace, model)
     records = translation.records if trace.calls or fallback else name_inputs(translation.records, model)
     run = recorded_run(trace, records) or fallback
+    no_tokens = InputError(
+        f"{trace.origin} does not say which tokens the engine ran. "
+        "Store their ids under the name `tokens`, or pass --tokens or --prompt."
+    )
     if run is None or not len(run):
-        raise InputError(
-            f"{trace.origin} does not say which tokens the engine ran. "
-            "Store their ids under the name `tokens`, or pass --tokens or --prompt."
-        )
+        raise no_tokens
     knows_calls = trace.calls or run.calls.any() or any(name == "steps" for name, _ in records)
     if fallback is not None and not knows_calls and np.array_equal(fallback.tokens, run.tokens):
         run = fallback
@@ -116,6 +117,9 @@ def bind(trace: Trace, model: Model, fallback: Run | None = None) -> Binding:
         _bind_by_value(binding, model, [stray for stray in strays if stray not in bound])
     misfits = {stray: why for stray, why in misfits.items() if stray in binding.left_out}
     binding.left_out |= {stray: Leftover(why, "unknown") for stray, why in misfits.items()}
+    # Ids that were only guessed may be the engine's output, so some tensor must follow from them.
+    if records is not translation.records and not any(each.basis == "values" for each in binding.sources.values()):
+        raise no_tokens
     _refuse_strangers(trace, model, binding, misfits, beyond)
     return _in_order(binding, model)
 
