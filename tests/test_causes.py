@@ -142,6 +142,13 @@ def test_a_fault_beside_hidden_rounding(tiny_model):
     assert len(report.findings) == 1
 
 
+def test_a_slight_shrinking_is_not_taken_for_truncation(tiny_model):
+    dump = run_engine(tiny_model("qwen2"))
+    trace = {name: dump[name] for name in ("tokens", "steps", "layers.1.ffn_norm")}
+    report = check(trace | {"layers.1.ffn_up": dump["layers.1.ffn_up"] * np.float32(0.9993)}, tiny_model("qwen2"))
+    assert blamed(report) == {"layers.1.ffn_up"}
+
+
 def test_an_unknown_fault_is_described_and_not_named(tiny_model):
     dump = run_engine(tiny_model("qwen2"))
     trace = {name: dump[name] for name in ("tokens", "steps", "layers.0.q", "layers.0.q_rope")}

@@ -37,7 +37,12 @@ def saved(path, arrays):
 def test_healthy_engines_agree(folder, healthy, name):
     dump = Engine(folder, HEALTHY[name]).run(CALLS)
     # No value shows TF32, or a narrow cache that was not recorded.
-    hidden = {"float32_tf32": "tf32", "float32_float16_cache": "f16", "float32_bfloat16_cache": "bf16"}
+    hidden = {
+        "float32_tf32": "tf32",
+        "float32_truncated_tf32": "tf32",
+        "float32_float16_cache": "f16",
+        "float32_bfloat16_cache": "bf16",
+    }
     for density in ("full", "layers", "last_logits", "last_token"):
         wide = "wide_residual" in name and density == "last_logits"
         precision = name.partition("_")[0] if wide else hidden.get(name) if density != "full" or "tf" in name else None

@@ -20,7 +20,7 @@ class Kernels:
 
     def operand(self, values):
         """Round an activation on its way into a matrix unit."""
-        return round_to(values, "tf32") if self.rounding.tf32 else values
+        return round_to(values, self.rounding.tf32) if self.rounding.tf32 else values
 
     def matmul(self, left, right):
         """[..., rows, terms] @ [..., terms, columns], summed in float32."""

@@ -39,7 +39,7 @@ class Loader(Dequantiser):
         """One tensor of the file in the working type. Other engines share it, so it is read-only."""
         stored = self.checkpoint.tensors[layer, role, part]
         is_operand = role in LINEARS and part == "weight"
-        type_name = "tf32" if self.rounding.tf32 and is_operand else self.rounding.working
+        type_name = self.rounding.tf32 if self.rounding.tf32 and is_operand else self.rounding.working
         if any(fault.kind == "dequantization" for fault in self.faults):
             return self.decode(stored, type_name)
         key = (id(stored), type_name)  # by identity, so that a tied head is decoded once

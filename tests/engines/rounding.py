@@ -13,6 +13,8 @@ def round_to(values, type_name):
     values = np.asarray(values, np.float32)
     if type_name == "float32":
         return values
+    if type_name == "truncated_tf32":  # as tensor cores read float32 that nobody converted
+        return (np.ascontiguousarray(values, np.float32).view(np.uint32) >> 13 << 13).view(np.float32)
     if type_name == "tf32":  # float32's range with ten bits of mantissa; ties go away from zero, as on the GPU
         return ((values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
     return values.astype(_TYPES[type_name]).astype(np.float32)
@@ -25,7 +27,7 @@ class Rounding:
     # nodes of one kernel, and dumps rounded copies of them.
     fusion: str = "operation"
     cache: str | None = None  # the KV cache's type, where it is not the working type
-    tf32: bool = False
+    tf32: str | None = None  # the type of the operands of products
     summation: str = "blas"  # or "sequential" (float32), or "split_k" or "tiles" (partial sums in the working type)
     wide_residual: bool = False  # the residual stream and the logits stay in float32
     narrow_tables: bool = False  # cos and sin are stored in the working type
@@ -52,7 +54,8 @@ HEALTHY = {
     "float32_sequential": Rounding(summation="sequential"),  # a Python loop over each sum: for tiny models only
     "float32_float16_cache": Rounding(cache="float16"),
     "float32_bfloat16_cache": Rounding(cache="bfloat16"),
-    "float32_tf32": Rounding(tf32=True),
+    "float32_tf32": Rounding(tf32="tf32"),
+    "float32_truncated_tf32": Rounding(tf32="truncated_tf32"),
     "float32_online_softmax": Rounding(online_softmax=True),
     "float32_repeated_frequencies": Rounding(repeated_frequencies=True),
     **_sixteen_bit_styles("float16"),

@@ -7,7 +7,7 @@ import numpy as np
 from layerdiff.analysis.binding import Binding
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.models.model import Model
-from layerdiff.numerics.formats import FLOAT32, TF32, BlockFormat, Format, format_named
+from layerdiff.numerics.formats import FLOAT32, TF32, TRUNCATED_TF32, BlockFormat, Format, format_named
 from layerdiff.numerics.precision import Point, Precision
 
 _CACHED_ROLES = ("k_cache", "v_cache")
@@ -19,6 +19,11 @@ def cache_points(number_format: Format) -> dict[Point, Format | BlockFormat]:
     return {"cache": number_format, "query": number_format, "probability": number_format}
 
 
+def product_points(number_format: Format) -> dict[Point, Format | BlockFormat]:
+    """Both sides of every product."""
+    return {"operand": number_format, "weight": number_format, **cache_points(number_format)}
+
+
 def learn_precision(binding: Binding, model: Model, declared: str | None) -> Precision:
     """The precision that the evidence shows. A `declared` working type overrides the one in the values."""
     _discount_copied_embedding(binding, model)
@@ -26,9 +31,7 @@ def learn_precision(binding: Binding, model: Model, declared: str | None) -> Pre
     quantised = any(tensor.block > 1 for tensor in model.store.tensors.values())
     named = format_named(declared) if declared else None
     if named == TF32:
-        precision = Precision(quantised_operands=quantised).allowing(
-            {"operand": TF32, "weight": TF32, **cache_points(TF32)}
-        )
+        precision = Precision(quantised_operands=quantised).allowing(product_points(TRUNCATED_TF32))
     elif named is None and binding.precision is not None:
         precision = binding.precision
     else:

@@ -12,7 +12,7 @@ import numpy as np
 
 from layerdiff.analysis.causes.case import spread_out
 from layerdiff.analysis.causes.trial import Deadline, Trial, column_limit
-from layerdiff.analysis.formats_in_use import cache_points
+from layerdiff.analysis.formats_in_use import cache_points, product_points
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.replay import Replay
 from layerdiff.faults.definition import Edit
@@ -22,7 +22,7 @@ from layerdiff.graph.attention import Attending, Cache
 from layerdiff.graph.black_box import BlackBox
 from layerdiff.graph.node import Node, Operation
 from layerdiff.graph.operations import Add, Linear
-from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Q8_0, TF32, Array, BlockFormat, Format
+from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Q8_0, TRUNCATED_TF32, Array, BlockFormat, Format
 from layerdiff.numerics.precision import Point, Precision
 from layerdiff.weights.store import Store, Weight
 
@@ -46,19 +46,13 @@ def _on(kinds: type[Operation], edit: Edit) -> Edit:
     return lambda node: edit(node) if isinstance(node.operation.core, kinds) else None
 
 
-def _truncated(values: Array) -> Array:
-    """TF32 as tensor cores make it from float32, by dropping bits."""
-    bits: Array = np.ascontiguousarray(values).view(np.uint32) & np.uint32(0xFFFFE000)
-    return bits.view(np.float32)
-
-
 def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[Allowance]:
     """The harmless rounding that `precision` does not allow yet, the finest first."""
 
-    def cast(number_format: Format, truncate: bool = False) -> Edit:
+    def cast(number_format: Format) -> Edit:
         def make(weight: Weight) -> Weight | None:
             narrow = store.tensors[weight.name].type in ("bfloat16", "float16" if number_format.bits > 8 else "")
-            return None if narrow else weight.viewed(_truncated if truncate else number_format.round)
+            return None if narrow else weight.viewed(number_format.round)
 
         return chain(*(reweigh(name, make) for name in ("weight", "bias", "table", "position_table")))
 
@@ -83,9 +77,10 @@ def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[A
             chain(inputs, cast(each)),
             chain(cast(each), rounded({"operand": each, **cache_points(each)})),
         )
-        truncating = [_on(Linear, chain(before(0, _truncated), cast(TF32, truncate=True)))] * (each == FLOAT16)
-        points: dict[Point, Format | BlockFormat] = {"operand": each, "weight": each, **cache_points(each)}
-        yield from allowing(f"Weights or the inputs of products are cast to {name}", points, *imitations, *truncating)
+        yield from allowing(f"Weights or the inputs of products are cast to {name}", product_points(each), *imitations)
+        if each == FLOAT16:
+            truncating = _on(Linear, chain(before(0, TRUNCATED_TF32.round), cast(TRUNCATED_TF32)))
+            yield from allowing("The inputs of products are cut to TF32", product_points(TRUNCATED_TF32), truncating)
         if precision.working.bits > each.bits:
             output = rounded({"output": each})
             roles = "attn_norm", "q", "k", "v", "q_rope", "k_rope", "attn", "attn_out", "ffn_norm", "ffn_act", "ffn_out"

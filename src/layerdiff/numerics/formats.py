@@ -1,5 +1,6 @@
 """Floating-point and block-quantised number formats."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,11 @@ class Format:
         """Standard deviation of the relative error of one rounding, for log-uniform values."""
         return 0.43 * 2.0**-self.bits
 
+    @property
+    def shrink(self) -> float:
+        """The share of its size that a value loses on average. It adds up along a chain, where random errors cancel."""
+        return 0.0
+
     def round(self, values: Array) -> Array:
         """The nearest values of this format (ties to even), as float32."""
         values = np.asarray(values, np.float32)
@@ -45,6 +51,26 @@ class Format:
     def holds(self, values: Array) -> bool:
         """Whether every one of the float32 `values` has no more significant bits than this format."""
         return not int(np.bitwise_or.reduce(values.view(np.uint32), axis=None)) & ((1 << (24 - self.bits)) - 1)
+
+
+@dataclass(frozen=True)
+class Truncated(Format):
+    """A format that is reached by dropping bits."""
+
+    @property
+    def shrink(self) -> float:
+        return 2.0 ** (-1 - self.bits) / math.log(2)
+
+    @property
+    def spread(self) -> float:
+        return math.hypot(super().spread, self.shrink)
+
+    def round(self, values: Array) -> Array:
+        """With the mean loss restored: any fault that shrinks values a little would resemble that."""
+        dropped = 24 - self.bits
+        cut = (np.asarray(values, np.float32).view(np.uint32) >> dropped << dropped).view(np.float32)
+        restored: Array = cut * np.float32(1 + self.shrink)
+        return restored
 
 
 @dataclass(frozen=True)
@@ -71,6 +97,7 @@ class BlockFormat:
 
 FLOAT32 = Format("float32", 24)
 TF32 = Format("tf32", 11)
+TRUNCATED_TF32 = Truncated("tf32", 11)  # as tensor cores read float32 that nobody converted, which Triton allows
 FLOAT16 = Format("float16", 11, 65504.0, 2.0**-24)
 BFLOAT16 = Format("bfloat16", 8)
 FLOAT8_E4M3 = Format("float8_e4m3", 4, 448.0, 2.0**-9)

@@ -74,8 +74,8 @@ def _signs() -> Array:
 
 
 @lru_cache(maxsize=32)
-def _factors(spread: float) -> Array:
-    factors: Array = 1 + np.float32(spread) * _signs()
+def _factors(spread: float, shrink: float) -> Array:
+    factors: Array = np.float32(1 - shrink) + np.float32(spread) * _signs()
     return factors
 
 
@@ -93,7 +93,7 @@ class Noise(Rounding):
             return self._quantise(values, number_format)
         if point in _CASTS and number_format == self.precision.working:
             return values
-        return self._jitter(values, number_format.spread)
+        return self._jitter(values, number_format.spread, number_format.shrink)
 
     def operand(self, values: Array, weight_type: str, weight_block: int) -> Array:
         # A term is a product, so a relative error in the weight or the sum is one in the activation.
@@ -105,7 +105,8 @@ class Noise(Rounding):
         cast *= cast > stored.spread
         if weight_block > 1 and precision.quantised_operands:
             values = self._quantise(values, Q8_K if weight_block == Q8_K.block else Q8_0)
-        return self._jitter(values, math.hypot(operand, cast, self._summing("partial_sum", values.shape[-1])))
+        shrink = sum(each.shrink for each in map(precision.at, ("operand", "weight")) if isinstance(each, Format))
+        return self._jitter(values, math.hypot(operand, cast, self._summing("partial_sum", values.shape[-1])), shrink)
 
     def terms(self, point: Point, values: Array, count: int) -> Array:
         return self._jitter(values, self._summing(point, count))
@@ -154,11 +155,11 @@ class Noise(Rounding):
         roundings = count / self.precision.tile if point == "partial_sum" else count
         return math.hypot(FLOAT32.spread * math.sqrt(count / 2), narrow.spread * math.sqrt(1 + roundings / 2))
 
-    def _jitter(self, values: Array, spread: float) -> Array:
-        """Multiply by 1 ± `spread`. Fixed sizes with random signs estimate a variance from the fewest draws."""
+    def _jitter(self, values: Array, spread: float, shrink: float = 0.0) -> Array:
+        """Multiply by 1 − `shrink` ± `spread`. Random signs alone estimate a variance from the fewest draws."""
         # Few distinct spreads keep the table of factors small.
         spread = max(2.0 ** (round(8 * math.log2(spread)) / 8), _SMALLEST_SPREAD)
-        return self._combine(np.multiply, values, _factors(spread))
+        return self._combine(np.multiply, values, _factors(spread, shrink))
 
     def _add(self, values: Array, size: Array | np.float32) -> Array:
         signs = self._combine(np.multiply, np.ones((1, *values.shape[1:]), np.float32), _signs())
