@@ -1,6 +1,7 @@
 """PyTorch's `.pt` files, and those of SGLang's dumper. They are loaded with `weights_only`, which runs no code."""
 
 import pickle
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -43,7 +44,8 @@ def read_torch_file(path: Path) -> list[Record]:
         if zipped:
             open_zip(path).close()
         try:
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+            with warnings.catch_warnings(action="ignore"):  # about damage, which gets its own message
+                content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
         except pickle.UnpicklingError:  # PyTorch's own message suggests loading it unsafely
             raise ValueError("objects other than tensors are never unpickled") from None
         if isinstance(content, Mapping) and content.keys() == {"value", "meta"}:
