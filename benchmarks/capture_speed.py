@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import torch
+from baselines import FORWARD_ONLY
 
 import layerdiff
 from layerdiff.capturing.options import EngineOptions
@@ -22,15 +23,6 @@ from layerdiff.capturing.transformers.running import load
 from layerdiff.graph.run import Run
 from layerdiff.inputs.default import default_run
 from layerdiff.models.traced.loading import run_calls
-
-FORWARD_ONLY = """
-import sys
-import torch, transformers
-
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=sys.argv[2])
-with torch.inference_mode():
-    model(torch.tensor([[int(token) for token in sys.argv[3].split(",")]]))
-"""
 
 
 def compare(label, plain, captured, trace, repeats):

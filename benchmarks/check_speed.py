@@ -10,39 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from baselines import BY_HAND, TO_NPZ
 from processes import LAYERDIFF, measure
-
-# Load transformers, hook the modules, subtract. It gets the trace as an .npz file, the form that suits it best.
-BY_HAND = """
-import sys
-import numpy as np, torch, transformers
-
-dump = np.load(sys.argv[1])
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2], dtype=torch.float32)
-roles = {"input_layernorm": "attn_norm", "self_attn.q_proj": "q", "self_attn.k_proj": "k", "self_attn.v_proj": "v",
-         "self_attn.o_proj": "attn_out", "post_attention_layernorm": "ffn_norm", "mlp.gate_proj": "ffn_gate",
-         "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_out", "": "out"}
-modules = {"embed": model.model.embed_tokens, "final_norm": model.model.norm, "logits": model.lm_head}
-for index, layer in enumerate(model.model.layers):
-    modules |= {f"layers.{index}.{role}": layer.get_submodule(name) for name, role in roles.items()}
-seen = {}
-for name, module in modules.items():
-    module.register_forward_hook(lambda _, given, output, name=name: seen.update({name: output[0].numpy()}))
-with torch.inference_mode():
-    model(torch.tensor(dump["tokens"])[None])
-for name, values in seen.items():
-    print(name, np.abs(values - dump[name]).max())
-"""
-
-TO_NPZ = """
-import sys
-import numpy as np, layerdiff
-
-trace = layerdiff.read_trace(sys.argv[1])
-names = dict.fromkeys(each.name for each in trace.records if len(each.shape) == 2)
-arrays = {name: np.concatenate([each.load() for each in trace.records if each.name == name]) for name in names}
-np.savez(sys.argv[2], tokens=np.concatenate(trace.calls), **arrays)
-"""
 
 
 def main():

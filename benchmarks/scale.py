@@ -11,15 +11,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from baselines import DEQUANTISE
 from processes import LAYERDIFF, measure
 
 MEMORY_CAP = 4 * 10**9
-DEQUANTISE = """
-import sys, gguf
-
-for tensor in gguf.GGUFReader(sys.argv[1]).tensors:
-    gguf.dequantize(tensor.data, tensor.tensor_type)
-"""
 
 
 def make_model(folder, shape, layers, *options):
