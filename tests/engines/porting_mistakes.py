@@ -1,6 +1,6 @@
 """Mistakes that are made in porting Gemma, Phi-3, YaRN and mixtures of experts, planted in transformers.
 
-Each changes the config or the modules of a freshly loaded tiny model. Those with a `report` are public ones.
+Each changes the config or the modules of a freshly loaded tiny model. A `report` is the GitHub thread of a like one.
 """
 
 import json
@@ -83,7 +83,7 @@ _setting(
     "gemma2",
     "missing_or_extra_op.soft_cap_missing",
     "scores",
-    "sglang 33915",
+    report="sgl-project/sglang/issues/33915",
     attn_logit_softcapping=None,
 )
 _setting(
@@ -91,15 +91,43 @@ _setting(
     "gemma2",
     "missing_or_extra_op.soft_cap_missing",
     "logits",
-    "sglang 33915",
+    report="sgl-project/sglang/issues/33915",
     final_logit_softcapping=None,
 )
 _setting("attention_cap_on_logits", "gemma2", "missing_or_extra_op.soft_cap", "logits", final_logit_softcapping=5.0)
 _setting("cap_before_scale", "gemma2", "missing_or_extra_op.soft_cap", "scores", attn_logit_softcapping=5.0 / 8)
-_setting("query_scale_from_width", "gemma2", "scale.constant", "scores", "llama.cpp 8444", query_pre_attn_scalar=32)
-_setting("silu_for_gelu", "gemma3", "activation.other", "ffn_act", "candle 3747", hidden_activation="silu")
-_setting("exact_gelu", "gemma2", "activation.other", "ffn_act", "gemma_pytorch 37", hidden_activation="gelu")
-_setting("window_one_too_wide", "gemma2", "mask.window", "probs", "transformers 39408", sliding_window=13)
+_setting(
+    "query_scale_from_width",
+    "gemma2",
+    "scale.constant",
+    "scores",
+    report="ggml-org/llama.cpp/pull/8444",
+    query_pre_attn_scalar=32,
+)
+_setting(
+    "silu_for_gelu",
+    "gemma3",
+    "activation.other",
+    "ffn_act",
+    report="huggingface/candle/pull/3747",
+    hidden_activation="silu",
+)
+_setting(
+    "exact_gelu",
+    "gemma2",
+    "activation.other",
+    "ffn_act",
+    report="google/gemma_pytorch/pull/37",
+    hidden_activation="gelu",
+)
+_setting(
+    "window_one_too_wide",
+    "gemma2",
+    "mask.window",
+    "probs",
+    report="huggingface/transformers/issues/39408",
+    sliding_window=13,
+)
 _setting("window_on_odd_layers", "gemma2", "mask.layer_kind", "probs", layer_types=lambda kinds: kinds[::-1])
 _setting("window_on_every_layer", "gemma2", "mask.layer_kind", "probs", layer_types=["sliding_attention"] * 4)
 _setting("window_ignored", "gemma3", "mask.layer_kind", "probs", sliding_window=2048)
@@ -108,7 +136,7 @@ _setting(
     "gemma3",
     "rope_frequency.layer_kind",
     _ROPE,
-    "candle 2891",
+    report="huggingface/candle/issues/2891",
     rope_parameters={"sliding_attention": {"rope_theta": 1e6}},
 )
 _setting(
@@ -132,7 +160,7 @@ def one_not_added_to_norms(model):
     _rewrite(_modules(model, "norm"), lambda weight: weight - 1)
 
 
-@_patch("gemma3", "norm.weight_offset", "final_norm", "imp 1289")
+@_patch("gemma3", "norm.weight_offset", "final_norm", report="kekzl/imp/pull/1289")
 def one_not_added_to_final_norm(model):
     _rewrite([model.model.norm], lambda weight: weight - 1)
 
@@ -142,17 +170,17 @@ def one_not_added_to_head_norms(model):
     _rewrite(_modules(model, "q_norm", "k_norm"), lambda weight: weight - 1)
 
 
-@_patch("gemma2", "norm.weight_offset", _NORMS, "vllm 31464")
+@_patch("gemma2", "norm.weight_offset", _NORMS, report="vllm-project/vllm/pull/31464")
 def one_added_twice(model):
     _rewrite(_modules(model, "norm"), lambda weight: weight + 1)
 
 
-@_patch("gemma3", "scale.constant", "embed", "vllm 35026")
+@_patch("gemma3", "scale.constant", "embed", report="vllm-project/vllm/pull/35026")
 def embedding_not_scaled(model):
     model.model.embed_tokens.embed_scale.fill_(1)
 
 
-@_patch("gemma2", "precision.embedding_scale", "embed", "transformers 29402")
+@_patch("gemma2", "precision.embedding_scale", "embed", report="huggingface/transformers/pull/29402")
 def embedding_scale_in_bfloat16(model):
     _rewrite([model.model.embed_tokens], lambda scale: scale.bfloat16().to(scale.dtype), "embed_scale")
 
@@ -206,7 +234,7 @@ _setting(
     "phi3_long",
     "rope_frequency.scaling_ignored",
     _ROPE,
-    "ik_llama.cpp 2291",
+    report="ikawrakow/ik_llama.cpp/pull/2291",
     rope_parameters={"short_factor": [1.0] * 12, "long_factor": [1.0] * 12},
 )
 _setting(
@@ -221,7 +249,7 @@ _setting(
     "yarn",
     "scale.attention_factor",
     _ROPE,
-    "mobius 548",
+    report="onnxruntime/mobius/pull/548",
     rope_parameters={"attention_factor": 1.0},
 )
 _setting("yarn_ignored", "yarn", "rope_frequency.scaling_ignored", _ROPE, rope_parameters={"factor": 1.0})
@@ -239,7 +267,7 @@ def gate_and_up_swapped(model):
     _rewrite(_modules(model, "gate_up_proj"), lambda weight: weight.roll(len(weight) // 2, 0))
 
 
-@_patch("phi3", "weight_layout.fused_split", "q k v", "sglang 24321")
+@_patch("phi3", "weight_layout.fused_split", "q k v", report="sgl-project/sglang/issues/24321")
 def qkv_taken_as_interleaved_by_rank(model):
     import torch
 
@@ -258,7 +286,7 @@ _setting(
     "qwen3_moe_plain",
     "routing.renormalising",
     "expert_weights",
-    "mlxcel 391",
+    report="lablup/mlxcel/pull/391",
     norm_topk_prob=True,
 )
 _setting("two_experts_for_four", "qwen3_moe", "routing.count", "experts", num_experts_per_tok=2)
@@ -276,7 +304,7 @@ def _route(model, function):
     _wrap(_modules(model, "mlp.gate"), route)
 
 
-@_patch("qwen3_moe", "routing.score", "expert_weights", "vLLM-metax 270")
+@_patch("qwen3_moe", "routing.score", "expert_weights", report="MetaX-MACA/vLLM-metax/issues/270")
 def sigmoid_for_softmax(model):
     def weigh(logits, weights, ids):
         scores = logits.sigmoid().gather(-1, ids)
@@ -349,6 +377,6 @@ def dense_down_projection_read_in_out(model):
     _rewrite(_modules(model, "down_proj"), lambda weight: weight.reshape(weight.T.shape).T)
 
 
-@_patch("mixtral", "scale.constant", "ffn_out", "vllm 49366")
+@_patch("mixtral", "scale.constant", "ffn_out", report="vllm-project/vllm/pull/49366")
 def experts_reduced_twice(model):
     _wrap(_modules(model, "mlp.experts"), lambda forward, *arguments: 2 * forward(*arguments))

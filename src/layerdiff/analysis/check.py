@@ -99,7 +99,12 @@ def examine(
         observed = with_copies(observed, copies or {})
         allowed = learn_precision(replace(binding, observed=observed), model, declared)
         replay = follow_shift(Replay(model.graph, model.store, binding.run, observed, allowed), capture.notes)
-        return _FirstLook(binding, capture, *_sweep(replay, binding, cluster, progress))
+        replay, results = _sweep(replay, binding, cluster, progress)
+        if caps := caps_in_softmax(replay, results):
+            capture.notes.append(CAP_IN_SOFTMAX)
+            replay = replay.edited(caps)
+            results |= replay.judge(replay.affected(caps))
+        return _FirstLook(binding, capture, replay, results)
 
     binding = bind(trace, model, run)
     binding.precision = rounding or binding.precision
@@ -210,10 +215,6 @@ def _investigate(
         investigation.run()
         return investigation
 
-    if caps := caps_in_softmax(replay, results):
-        notes.append(CAP_IN_SOFTMAX)
-        replay = replay.edited(caps)
-        results = results | replay.judge(replay.affected(caps))
     witnesses = layout_witnesses(replay, {name for name, each in results.items() if each.fails})
     changes = other_rope_layout(replay.graph) if witnesses else {}
     plain = None if changes and fits_better(replay, changes, witnesses) else under({})

@@ -1,6 +1,7 @@
 """Tensors named after transformers' modules, as its debugger, SGLang's dumper, Polygraphy and plain hooks write."""
 
 import re
+from dataclasses import replace
 
 from layerdiff.dialects.translation import Translation, split_columns
 from layerdiff.graph.operations import Linear
@@ -86,13 +87,13 @@ def name_records(trace: Trace, model: Model | None = None) -> Named:
     layers = model.graph.layers if model else max(seen, default=-1) + 1
     fused_residual = any(re.search(r"layernorm[._]outputs?[._]1$", name) for name in names)
     post_norms = "layers.0.attn_post_norm" in model.graph if model else any("feedforward_l" in name for name in names)
-    head = model.graph["logits"].operation if model else None
+    has_logits = any(node_of(record.name) == "logits" and not _is_head(record) for record in trace.records)
     named: Named = []
     taken: set[tuple[str, int | None]] = set()
     for record in trace.records:
         node = node_of(record.name, layers, fused_residual, post_norms)
-        if node == "logits" and "lm_head" in record.name and isinstance(head, Linear) and head.cap:
-            node = None  # the soft cap comes after that module
+        if has_logits and _is_head(record):
+            continue  # the model's own logits hold more: they come after any soft cap
         if node is None:
             named += [] if _REDUNDANT.search(record.name) else [(record.name, record)]
         elif (node, record.call) not in taken:
@@ -102,7 +103,18 @@ def name_records(trace: Trace, model: Model | None = None) -> Named:
 
 
 def translate(trace: Trace, model: Model) -> Translation:
-    return Translation(name_records(trace, model))
+    records, logits = name_records(trace, model), model.graph["logits"]
+    head = logits.operation
+    if isinstance(head, Linear) and head.cap and any(name == "logits" and _is_head(each) for name, each in records):
+        note = "The output of lm_head comes before the soft cap on the logits, so that cap was not checked."
+        return Translation(
+            records, notes=[note], changes={"logits": replace(logits, operation=replace(head, cap=None))}
+        )
+    return Translation(records)
+
+
+def _is_head(record: Record) -> bool:
+    return "lm_head" in record.name and node_of(record.name) == "logits"
 
 
 def _parts(node: str, record: Record, model: Model | None) -> Named:
