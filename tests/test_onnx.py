@@ -3,6 +3,7 @@
 import functools
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -138,6 +139,19 @@ def test_what_cannot_run_is_refused(tiny_model, tmp_path, damage, cause):
         damage(path)
     with pytest.raises(InputError, match=cause):
         check(tiny_model("llama"), path)
+
+
+def test_other_logits_without_capture_are_judged(tiny_model, exported, tmp_path):
+    folder = tiny_model("llama")
+    trace = layerdiff.read_trace(
+        layerdiff.capture("onnx", folder, tmp_path / "t", onnx=exported("llama"), tokens=TOKENS)
+    )
+    records = [
+        replace(each, load=lambda each=each: 2 * each.load()) if "without capture" in each.name else each
+        for each in trace.records
+    ]
+    (finding,) = layerdiff.check(replace(trace, records=records), folder, budget=0).findings
+    assert finding.title.startswith("Only without capture")
 
 
 def test_the_export_of_another_model_is_refused(tiny_model, exported):

@@ -36,7 +36,8 @@ def fused_llama(folder, path, dtype=np.float32, **attention):
 
     angles = np.arange(128)[:, None] * config["rope_parameters"]["rope_theta"] ** -(np.arange(0, size, 2) / size)
     tables = constant(np.cos(angles)), constant(np.sin(angles))
-    stream = apply("Gather", constant(stored["model.embed_tokens.weight"]), "input_ids")
+    head = constant(stored["model.embed_tokens.weight"].T)
+    stream = apply("Gather", apply("Transpose", head), "input_ids")
     gain = constant(stored["model.layers.0.input_layernorm.weight"])
     normal = apply("SimplifiedLayerNormalization", stream, gain, epsilon=config["rms_norm_eps"], axis=-1)
     caches = [f"{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
@@ -54,7 +55,7 @@ def fused_llama(folder, path, dtype=np.float32, **attention):
         last = layer == layers - 1
         following = "model.norm" if last else f"model.layers.{layer + 1}.input_layernorm"
         stream, normal = add_and_norm(stream, branch, following, last)
-    apply("Cast", linear(normal, "model.embed_tokens"), outputs=["logits"], to=TensorProto.FLOAT)
+    apply("Cast", apply("MatMul", normal, head), outputs=["logits"], to=TensorProto.FLOAT)
 
     described = helper.make_tensor_value_info
     inputs = [

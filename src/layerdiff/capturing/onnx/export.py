@@ -61,7 +61,8 @@ def open_parts(path: Path) -> tuple[Part, Part]:
 def check_source(part: Part, model: Model) -> None:
     """Refuse the export of a model of another size, whose values would all look like faults."""
     table = model.graph["embed"].operation.weights().get("table")
-    shapes = [weight.dims for weight in part.model.graph.initializer if len(weight.dims) == 2]
+    matrices = [weight.dims[:] for weight in part.model.graph.initializer if len(weight.dims) == 2]
+    shapes = [*matrices, *(each[::-1] for each in matrices)]  # a tied table may be kept only as the head
     if table and shapes and not any(rows >= table.shape[0] and width == table.shape[1] for rows, width in shapes):
         raise InputError(
             f"{part.path} has no embedding of {model.name}'s shape, {list(table.shape)}. "
