@@ -339,7 +339,7 @@ def assert_same_without_names(trace, model, verdict):
     hidden = replace(trace, records=[replace(each, name=labels[each.name]) for each in trace.records], metadata={})
     named, report = (layerdiff.check(each, model, budget=0) for each in (trace, hidden))
     assert (report.verdict, blamed(report)) == (verdict, blamed(named)), str(report)
-    assert {node.name for node in named.nodes if "expert" not in node.name} <= {node.name for node in report.nodes}
+    assert {node.name for node in named.nodes} <= {node.name for node in report.nodes}
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gemma2"])

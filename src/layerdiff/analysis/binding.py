@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from layerdiff.analysis.matching.expert_lists import spread_unnamed
 from layerdiff.analysis.matching.leftovers import Leftover
 from layerdiff.analysis.matching.matcher import match
 from layerdiff.analysis.matching.series import Stray
@@ -109,6 +110,7 @@ def bind(trace: Trace, model: Model, fallback: Run | None = None) -> Binding:
             tensors.append((name, record))
     if not trace.ordered:
         tensors.sort(key=lambda each: natural_key(each[1].label or each[1].name))
+    tensors = spread_unnamed(tensors, model.graph)
     beyond = [record for name, record in tensors if _is_past_last_layer(name, model)]
     strays = [_stray(name, record, place, model, bool(beyond)) for place, (name, record) in enumerate(tensors)]
     misfits = _bind_by_name(binding, model, strays)
