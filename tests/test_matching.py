@@ -98,6 +98,16 @@ def test_pairing_goes_on_past_a_fault(folder, run, fault, density, ordered):
     assert density not in ("full", "no_scores") or blamed(report) <= set(FAULTS[fault].nodes(dump))
 
 
+@pytest.mark.parametrize("length", [1, 2, 4, 128, 200])
+def test_any_length(folder, run, tmp_path, monkeypatch, length):
+    """4 is the number of heads, 128 the width, and 200 more than matching looks at."""
+    monkeypatch.setattr("layerdiff.analysis.matching.layouts._LARGE", 0)
+    dump = thin(run(calls=varied_calls(512, lengths=(length,))), "full" if 1 < length < 100 else "modules")
+    dump["logits"] = dump["logits"][-1]
+    np.savez(tmp_path / "trace.npz", **opaque(with_shuffled_axes(dump, HEAD_SIZE), ordered=False)[0])
+    assert_agrees(layerdiff.check(tmp_path / "trace.npz", folder), dump)
+
+
 def test_our_names_with_other_axes_among_unknown_ones(folder, run):
     dump = run("relu_in_layer_1")
     trace = {name.replace("ffn", "mlp"): values for name, values in with_shuffled_axes(dump, HEAD_SIZE, 3).items()}

@@ -21,6 +21,7 @@ _MOST_FUSED = 4
 _FEWEST_COLUMNS = 4
 _LONGEST_CUT = 256  # beyond this, a row as wide as some node is that node's and no cut one
 _PADDING = 1024
+_LARGE, _MOST_SEEKS = 1 << 23, 256  # values; pieces of the file for each row
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,20 @@ class Layout:
         """Some of the rows in the `values` of one record: `[rows, width]` or `[rows, heads, keys]`."""
         start = self.placement.starts[turn]
         rows = values.reshape(self.shapes[turn]).transpose(self.axes)[start : start + len(self.placement.spans[turn])]
-        rows = rows[chosen].reshape(-1, math.prod(rows.shape[1:])) if self.width else rows[chosen]
+        return self._arranged(rows[chosen])
+
+    def seek(self, turn: int, record: Record, chosen: Array) -> Array:
+        """As `read`, from a record that is too large to load."""
+        shape, axis = self.shapes[turn], self.axes[0]
+        values = record.take(math.prod(shape[:axis]), shape[axis], chosen + self.placement.starts[turn])
+        return self._arranged(values.reshape(*shape[:axis], len(chosen), *shape[axis + 1 :]).transpose(self.axes))
+
+    def can_seek(self, turn: int, record: Record) -> bool:
+        shape = self.shapes[turn]
+        return record.in_file and record.size > _LARGE and math.prod(shape[: self.axes[0]]) <= _MOST_SEEKS
+
+    def _arranged(self, rows: Array) -> Array:
+        rows = rows.reshape(len(rows), -1) if self.width else rows
         return rows if self.columns is None else rows[:, self.columns]
 
     def describe(self) -> str:

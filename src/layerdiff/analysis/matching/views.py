@@ -44,8 +44,11 @@ class View:
             first, stop = np.searchsorted(rows, (span[0], span[-1] + 1))
             if first == stop:
                 continue
-            chosen = slice(None) if stop - first == len(span) else np.searchsorted(span, rows[first:stop])
-            values = self.layout.read(turn, load(self.series[turn]), chosen)
+            stray, chosen = self.series[turn], np.searchsorted(span, rows[first:stop])
+            if self.layout.can_seek(turn, stray.record):
+                values = self.layout.seek(turn, stray.record, chosen)
+            else:
+                values = self.layout.read(turn, load(stray), slice(None) if len(chosen) == len(span) else chosen)
             if not self.layout.width:
                 skipped = min(max(int(span[-1]) + 1 - values.shape[-1], 0), keys)
                 whole = np.full((*values.shape[:2], keys), np.nan, np.float32)
