@@ -10,7 +10,7 @@ from layerdiff.analysis.causes.candidates import head_scopes, layer_scopes, row_
 from layerdiff.analysis.causes.case import Case
 from layerdiff.analysis.causes.lookalikes import one_layer_case
 from layerdiff.analysis.causes.ranking import Score, rank, shortlist, tidy
-from layerdiff.analysis.causes.suspect import Rows, State, Suspect
+from layerdiff.analysis.causes.suspect import BETWEEN_TOKENS, Rows, State, Suspect
 from layerdiff.analysis.causes.trial import Trial, loss, row_squares
 from layerdiff.faults.wording import counted
 
@@ -54,6 +54,9 @@ class Search:
                 return hinted
             if found := self._descend(hinted, 0):
                 return found
+        first_agrees = case.replay.observed[case.target].rows[0] == 0 < case.bad_rows[0]
+        if case.deep and first_agrees and (found := self._descend((), BETWEEN_TOKENS)):
+            return found
         if case.deep:
             return self._descend((), 0) or self._descend((), 1) or self._layer_by_layer() or self._descend((), 2)
         return self._descend((), 0) or self._descend((), 2, width=3)
@@ -148,7 +151,7 @@ class Search:
 
     def _choose(self, state: State, tier: int) -> list[Score]:
         """The finalists on top of `state`, best first."""
-        done = self._tiers.get(state, -1)
+        done = self._tiers.get(state, BETWEEN_TOKENS - 1)
         if done >= tier:
             return self._finalists[state]
         case, known = self.case, self._finalists.get(state, [])

@@ -10,6 +10,10 @@ from layerdiff.graph.node import Graph, Node
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
 
+BETWEEN_TOKENS = -1
+"""The tier of the common faults that can spare the first token. They change few weights, so they are cheap to try."""
+_RELATING_TOKENS = {"q", "k", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache", "scores", "probs", "attn"}
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -75,9 +79,10 @@ class Suspect:
         return (self.layers is not None) + (self.heads is not None) + (self.rows is not None)
 
     def tier(self, deep: bool) -> int:
-        """When it is tried: 0 first, 2 last. A deep region is dear, so there the faults of shared code go first."""
+        """When it is tried: the lowest first. A deep region is dear, so there the faults of shared code go first."""
         outside_layers = not {"embed", "final_norm", "logits"}.isdisjoint(self.edits) and len(self.edits) == 1
-        return 2 if self.rare else int(deep and self.partial and not outside_layers)
+        tier = 2 if self.rare else int(deep and self.partial and not outside_layers)
+        return BETWEEN_TOKENS if deep and not tier and self.edits.keys() <= _RELATING_TOKENS else tier
 
     @property
     def tailored(self) -> bool:
