@@ -152,6 +152,8 @@ class Subject:
             text = self.template.render(user_says(text).messages)
             added = self.encoding.head if self.text_known else self.right_encoding.head
             text = text.removeprefix(self.spelling.text(added[-1:]))
+        if self.server.takes_text and (ids := self.server.tokenize(text)):
+            return Prompt(text, ids)  # SentencePiece and its copies differ in the space after a marker
         return self.spelt(text) if self.text_known else self.prompt(text)
 
     def wrapping(self) -> Encoding:
