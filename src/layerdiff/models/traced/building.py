@@ -81,19 +81,23 @@ def trace(checkpoint: Checkpoint, loaded: Any, placement: Placement, notes: list
         _longest_input(config),
         cache(partial(_feeding, network, tokens, logits.values)),
         notes,
-        _gaps(placement),
+        list(_gaps(steps, placement.doubts)),
         dict(_file_rows(steps, cutter.steps, placement)),
         placement.originals,
     )
 
 
-def _gaps(placement: Placement) -> list[str]:
-    if not placement.doubts:
-        return []
-    return [
-        f"Faults below {max(placement.doubts.values()):.2%} at {len(placement.doubts)} matrices, such as "
-        f"{next(iter(placement.doubts))}. They were not found in the file, so the original's were used."
-    ]
+def _gaps(steps: Sequence[Step], doubts: Mapping[str, float]) -> Iterator[str]:
+    if any("topk" in step.flow.operations for step in steps):
+        yield (
+            "Small faults at tokens for which the model's choice of experts or keys is a near tie, from that choice "
+            "to the next captured tensor: either choice is accepted."
+        )
+    if doubts:
+        yield (
+            f"Faults below {max(doubts.values()):.2%} at {len(doubts)} matrices, such as {next(iter(doubts))}. "
+            "They were not found in the file, so the original's were used."
+        )
 
 
 def _file_rows(
