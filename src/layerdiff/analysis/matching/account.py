@@ -33,13 +33,17 @@ def account_for(binding: Binding) -> Account:
 def withhold_doubtful(findings: list[Finding], binding: Binding, gaps: list[str]) -> list[Finding]:
     """Past a fault, tensors may be paired only loosely. An error there that no cause explains may be the pairing's."""
 
+    lost = _is_mostly_unbound(binding) and any(each.basis == "sequence" for each in binding.sources.values())
+
     def is_doubtful(finding: Finding) -> bool:
-        loose = all(binding.sources[name].basis == "sequence" for name in finding.nodes)
-        return loose and not finding.proven
+        bases = {binding.sources[name].basis for name in finding.nodes}
+        if lost:  # the engine's values were lost, so even a match may be chance
+            return bases.isdisjoint(("name", "given"))
+        return bases == {"sequence"} and not finding.proven
 
     doubtful = [finding for finding in findings[1:] if is_doubtful(finding)]
     if nodes := [name for finding in doubtful for name in finding.nodes]:
-        gaps.append(f"Not blamed, because they are paired only by resemblance: {shortened(nodes, 3)}.")
+        gaps.append(f"Not blamed, because past the first fault their pairing is unsure: {shortened(nodes, 3)}.")
     return [finding for finding in findings if finding not in doubtful]
 
 
@@ -115,6 +119,12 @@ def _gaps(binding: Binding) -> list[str]:
     return gaps
 
 
+def _is_mostly_unbound(binding: Binding) -> bool:
+    unknown = {_label(stray) for stray, why in binding.left_out.items() if why.standing != "harmless"}
+    bound = {_label(stray) for source in binding.sources.values() for stray in source.strays}
+    return len(unknown) > max(len(bound), len(binding.observed)) + len(binding.extras)
+
+
 def _doubts(binding: Binding) -> list[str]:
     doubts = []
     suspects = [(stray, why) for stray, why in binding.left_out.items() if why.standing == "suspect"]
@@ -124,9 +134,7 @@ def _doubts(binding: Binding) -> list[str]:
             f"{_label(stray)} may be a wrong value of {why.guess}, or something else. "
             "Say which node it is with --names, or capture the tensors after it."
         )
-    unknown = {_label(stray) for stray, why in binding.left_out.items() if why.standing != "harmless"}
-    bound = {_label(stray) for source in binding.sources.values() for stray in source.strays}
-    if len(unknown) > max(len(bound), len(binding.observed)) + len(binding.extras):
+    if _is_mostly_unbound(binding):
         doubts.append("Most of the trace could not be bound to the model's nodes.")
     # A skipped operation also leaves one node's values under another's name.
     moved = defaultdict(list)

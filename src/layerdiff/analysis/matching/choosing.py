@@ -25,7 +25,7 @@ class Chooser:
     def __init__(self, course: Course, expected: Mapping[str, list[int]]) -> None:
         """`expected` has the views that a name or the other layers point to, by node."""
         self._course, self._views, self._expected = course, course.index.views, expected
-        self._fusable = {node.name for group in siblings(course.graph) for node in group}
+        self.fusable = {node.name: group for group in siblings(course.graph) for node in group}
         self.refuted: set[View] = set()
         """Views that resemble a node, but are not what the engine went on with."""
 
@@ -146,7 +146,7 @@ class Chooser:
             return False
         if view.layout.columns is None:
             return view.fills(node)
-        return view.layout.fused and node.name in self._fusable and len(view.series[0].claims) != 1
+        return view.layout.fused and node.name in self.fusable and len(view.series[0].claims) != 1
 
     def _nearest(self, node: Node) -> tuple[list[int], bool]:
         """The free views that fill a node, nearest first to where the trace has got to; and whether the order of the

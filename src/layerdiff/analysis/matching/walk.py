@@ -11,6 +11,7 @@ import numpy as np
 
 from layerdiff.analysis.matching.choosing import Chooser
 from layerdiff.analysis.matching.course import WIDEST_TOLERANCE, Course, Pair, ranked
+from layerdiff.analysis.matching.second_thoughts import exchange, move_on
 from layerdiff.graph.node import Node
 from layerdiff.numerics.formats import Array
 
@@ -74,7 +75,7 @@ class Walk:
             if fits and fits.early[0, 0] < course.tolerance:
                 course.clear(node)
         if node.name in course.values:
-            course.values[node.name] = course.pinned(node, values)
+            course.values[node.name] = course.pinned(node, self._computed.get(node.name, values))
 
     def _needs_no_replay(self, node: Node, pair: Pair) -> bool:
         course = self._course
@@ -92,8 +93,12 @@ class Walk:
         if pair := self._exact_pair(node, exact, values[0]):
             course.add(node.name, pair)
             course.clear(node)
-        elif self._moves_on(node, values):
+        elif move_on(course, node, self._computed):
             return
+        elif exchanged := exchange(course, node, self.chooser.fusable):
+            for name in exchanged:
+                course.remove(name)
+            self._commit(exchanged)
         elif node.name not in self._examined and (node.name in self._predicted or self._repeats_fault(node)):
             self._commit(self._choose(node, blind=True))
 
@@ -138,28 +143,6 @@ class Walk:
             rivals = set(course.index.rivals(views[best]))
             numbers = [each for each in numbers if each not in rivals and not covered[views[each].rows].any()]
         return pair if pair.views else None
-
-    def _moves_on(self, node: Node, values: Array) -> bool:
-        """An operation that changes its input by less than the tolerance: the input's tensor may be its own."""
-        course = self._course
-        for source in node.inputs:
-            pair = course.pairs.get(source)
-            if not pair or pair.basis != "values" or source not in self._computed or node.operation.copies:
-                continue
-            view, before = pair.views[0], self._computed[source]
-            if before.shape != values.shape or (view.order is not None and not node.heads) or view.series[0].firm:
-                continue
-            if np.abs(values[0, -1] - before[0, -1]).sum() > 4 * course.tolerance * np.abs(before[0, -1]).sum():
-                continue
-            unpinned = course.compute(node, [before if each == source else course.values[each] for each in node.inputs])
-            if (error := view.error(unpinned[0])) < 0.8 * view.error(before[0]):
-                course.remove(source)
-                course.values[source] = before
-                course.add(node.name, Pair(pair.views, "values", error=error))
-                course.clear(node)
-                self._computed[node.name] = unpinned
-                return True
-        return False
 
     def _repeats_fault(self, node: Node) -> bool:
         before = self._course.graph.sibling(node, node.role, -1)
@@ -237,6 +220,7 @@ class Walk:
         for node in course.nodes[first + 1 : self._head]:
             del course.values[node.name]
             self._computed.pop(node.name, None)
+            self._examined.discard(node.name)
         self._head = first + 1
         return True
 
