@@ -19,7 +19,13 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from engines import gguf_files
 
 # Width, feed-forward width, heads, KV heads, vocabulary.
-SHAPES = {"135M": (576, 1536, 9, 3, 49152), "7B": (3584, 18944, 28, 4, 152064)}
+SHAPES = {
+    "135M": (576, 1536, 9, 3, 49152),
+    "0.5B": (896, 4864, 14, 2, 151936),
+    "1.5B": (1536, 8960, 12, 2, 151936),
+    "7B": (3584, 18944, 28, 4, 152064),
+}
+TIED = ("0.5B", "1.5B")
 DRAWN_LAYERS, DRAWN_ROWS = 2, 2048
 
 
@@ -42,7 +48,8 @@ def draw(shape):
         norms = ("input_layernorm.weight", "post_attention_layernorm.weight")
         return tensors | {name: normal(width, mean=1, deviation=0.2) for name in norms}
 
-    outer = {name: normal(DRAWN_ROWS, width) for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    tables = ("model.embed_tokens.weight", "lm_head.weight")[: 1 if shape in TIED else 2]
+    outer = {name: normal(DRAWN_ROWS, width) for name in tables}
     return outer | {"model.norm.weight": normal(width, mean=1, deviation=0.2)}, [layer() for _ in range(DRAWN_LAYERS)]
 
 
@@ -64,7 +71,7 @@ def write_folder(folder, shape, drawn, layers, vocabulary):
         "max_position_embeddings": 32768,
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e6,
-        "tie_word_embeddings": False,
+        "tie_word_embeddings": shape in TIED,
     }
     (folder / "config.json").write_text(json.dumps(config))
     shards = [{name: repeated(values, vocabulary) for name, values in drawn[0].items()}]
@@ -77,13 +84,18 @@ def write_folder(folder, shape, drawn, layers, vocabulary):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-def write_quantised(folder, shape, drawn, layers, quantise):
+def write_gguf(folder, shape, drawn, layers, type_name, quantise=None, vocabulary=None):
     """Rows are quantised independently, so the drawn ones are quantised once and then repeated."""
-    vocabulary, small = SHAPES[shape][-1], folder / "drawn"
+    vocabulary, small, path = (
+        vocabulary or SHAPES[shape][-1],
+        folder / f"drawn-{type_name}",
+        folder / f"{type_name}.gguf",
+    )
     write_folder(small, shape, drawn, DRAWN_LAYERS, DRAWN_ROWS)
-    gguf_files.convert(small, small / "wide.gguf", "F16")
-    subprocess.run([quantise, small / "wide.gguf", small / "narrow.gguf", "Q4_K_M"], check=True, capture_output=True)
-    reader, writer = gguf.GGUFReader(small / "narrow.gguf"), gguf.GGUFWriter(folder / "Q4_K_M.gguf", "qwen2")
+    source = gguf_files.convert(small, small / "wide.gguf", "F16")
+    if type_name != "F16":
+        subprocess.run([quantise, source, source := small / "narrow.gguf", type_name], check=True, capture_output=True)
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "qwen2")
     for key, field in reader.fields.items():
         if not key.startswith("GGUF.") and key not in ("general.architecture", "qwen2.block_count", "qwen2.vocab_size"):
             writer.add_key_value(key, field.contents(), field.types[0])
@@ -100,6 +112,7 @@ def write_quantised(folder, shape, drawn, layers, quantise):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
 
 
 def main():
@@ -112,7 +125,7 @@ def main():
     drawn = draw(arguments.shape)
     write_folder(arguments.folder, arguments.shape, drawn, arguments.layers, SHAPES[arguments.shape][-1])
     if arguments.quantise:
-        write_quantised(arguments.folder, arguments.shape, drawn, arguments.layers, arguments.quantise)
+        write_gguf(arguments.folder, arguments.shape, drawn, arguments.layers, "Q4_K_M", arguments.quantise)
 
 
 if __name__ == "__main__":

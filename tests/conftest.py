@@ -55,3 +55,16 @@ def cli(capfd):
         return Outcome(stop.value.code or 0, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The GPU or, without one, the CPU standing in for it."""
+    import torch
+
+    import without_gpu
+
+    if not torch.cuda.is_available():
+        without_gpu.use_the_cpu(monkeypatch)
+        without_gpu.mend_interpreter(monkeypatch)
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

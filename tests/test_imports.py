@@ -21,6 +21,7 @@ LAYERS = [
     {"servers"},
     {"analysis"},
     {"engine"},
+    {"card"},
     {"api"},
     {"testing"},
     {"cli", "pytest_plugin", "__init__", "__main__"},
@@ -54,7 +55,11 @@ def test_only_what_reads_from_torch_imports_it():
         for path in SOURCE.rglob("*.py")
         if {"torch", "transformers"} & {name.partition(".")[0] for name in imports_of(path)}
     }
-    outside = {path for path in users if not path.startswith(("capturing/transformers/", "models/traced/"))}
+    outside = {
+        path
+        for path in users
+        if not path.startswith(("capturing/transformers/", "models/traced/", "engine/cuda/", "card/"))
+    }
     assert outside == {"trace/foreign/torch_files.py"}
 
 

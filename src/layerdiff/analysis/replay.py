@@ -114,7 +114,8 @@ class Replay:
             if finished:
                 finished.release()
             observation, finished = self.observed[name], None
-            values = observation.hold(rows)  # read once: for its format, to compare, and as a pin for the next node
+            # Read once: for its format, to compare, and as a pin for the next node.
+            values = self.store.place(observation.hold(rows))
             yardstick = _yardstick(observation, rows, lanes, noise)
             with np.errstate(all="ignore"):
                 part = tally(values, yardstick, self._judged(name, rows, values, yardstick.expected))

@@ -20,6 +20,7 @@ from layerdiff.api.user_faults import load_fault_files
 from layerdiff.capturing.command import TRACE, Command, Outcome, run_command, work_folder
 from layerdiff.capturing.engines import find_engine, flag_of
 from layerdiff.capturing.options import EngineOptions
+from layerdiff.card import DEVICES, replay_place
 from layerdiff.errors import InputError
 from layerdiff.finding import Report
 from layerdiff.graph.run import Run
@@ -75,7 +76,9 @@ def check(
     Raises InputError on bad input.
     """
     options = EngineOptions.from_keywords(engine_options)
-    _check_usage(trace, engine, command, options, {"--length": length, "--keep": keep})
+    # --device also says where to replay, so it goes with any source.
+    for_engine = replace(options, device=None) if options.device in DEVICES else options
+    _check_usage(trace, engine, command, for_engine, {"--length": length, "--keep": keep})
     if model is None:
         raise InputError("No model was given. Pass --model with a Hugging Face id, a model folder or a GGUF file.")
     # Whatever can be refused is refused before the engine runs.
@@ -84,7 +87,7 @@ def check(
     allowed = read_allowed(allow)
     earlier = baseline if baseline is None or isinstance(baseline, Report) else read_report(baseline)
     repro_folder = None if repro is None else check_repro_folder(repro)
-    runner = None if engine is None else find_engine(engine, options)
+    runner = None if engine is None else find_engine(engine, for_engine)
     if precision is not None:
         format_named(precision)
     if budget is not None and not budget >= 0:
@@ -109,10 +112,15 @@ def check(
         open_files(original)
     if cluster and loaded.traced:
         raise InputError(f"transformers is the reference for {loaded.name}, and runs only here. Leave out --cluster.")
+    place = replay_place(loaded, options.device, runner, cluster)
     given = read_input(loaded, tokens, prompt, length)
     provenance = stamp(fingerprint(loaded), _engine_commit(engine, command, options), note)
 
     def judge(recorded: Trace, asked: Run | None, crash: str = "") -> Report:
+        with place as placed:
+            return judge_against(placed, recorded, asked, crash)
+
+    def judge_against(loaded: Model, recorded: Trace, asked: Run | None, crash: str) -> Report:
         (recorded,) = rename([recorded], labels)
         if asked:
             recorded = replace(recorded, given_calls=asked.as_calls())

@@ -11,7 +11,7 @@ ContextOption = Annotated[
     int | None, typer.Option(metavar="N", help="The most tokens in a sequence (the model's own, up to 8,192).")
 ]
 ThreadsOption = Annotated[int | None, typer.Option(metavar="N", help="The number of threads (one a core, up to 16).")]
-DeviceOption = Annotated[str | None, typer.Option("--device", metavar="NAME", help="Where to run (cpu).")]
+DeviceOption = Annotated[str | None, typer.Option("--device", metavar="NAME", help="Where to run: cpu or cuda (cpu).")]
 FaultOption = Annotated[
     str | None, typer.Option(metavar="ID", help="Plant this fault of the catalogue: ID, or ID:NAME=VALUE.")
 ]

@@ -54,7 +54,7 @@ FaultsOption = Annotated[
 _ENGINE_OPTIONS = {
     "dtype": typer.Option(metavar="TYPE", help="transformers: float32, float16 or bfloat16 (the checkpoint's own)."),
     "attention": typer.Option(metavar="NAME", help="transformers: eager, sdpa or another implementation."),
-    "device": typer.Option("--device", metavar="NAME", help="transformers, onnx: cpu, cuda and so on."),
+    "device": typer.Option("--device", metavar="NAME", help="Where the engine runs. With cuda, so does the replay."),
     "cache": typer.Option(help="transformers, onnx: with no cache, all tokens run in one call.", show_default=False),
     "llama_cpp": typer.Option(metavar="DIR", help="llama.cpp: where it is built or installed."),
     "flash_attention": typer.Option(help="llama.cpp: use flash attention."),

@@ -11,7 +11,7 @@ from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
 from layerdiff.numerics.precision import Precision
 
-DEVICES = ("cpu",)
+DEVICES = ("cpu", "cuda")
 """Each is a package beside this module, with a function `load(model, settings)`."""
 
 Observer = Callable[[str, Array], None]

@@ -129,8 +129,8 @@ class TiledLinear(Linear):
     """The sum of each tile is rounded too, before it is added."""
 
     def product(self, context: Context, values: Array) -> Array:
-        columns = np.ascontiguousarray(self.weight.read(context.store).T)
-        total = np.zeros((*values.shape[:2], columns.shape[1]), np.float32)
+        columns = self.weight.read(context.store).T.copy()
+        total = np.zeros((*values.shape[:2], columns.shape[1]), np.float32, like=values)
         for start in range(0, len(columns), self.tile):
             part = values[..., start : start + self.tile] @ columns[start : start + self.tile]
             total = self.sum_format.round(total + (self.sum_format.round(part) if self.rounds_parts else part))

@@ -42,7 +42,7 @@ class Evaluator:
         return self._joined(wanted, self._sweep(wanted, rounding, (), columns))
 
     def parts(self, wanted: Mapping[str, Array], rounding: Rounding = EXACT) -> Iterator[Part]:
-        """As `values`, but a large result comes a few rows at a time, and is never in memory whole."""
+        """As `values`, but on any GPU still, and a large result comes a few rows at a time, never whole."""
         return self._sweep(wanted, rounding, (), None)
 
     def as_read(self, wanted: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
@@ -65,7 +65,7 @@ class Evaluator:
         for name, _, values in parts:
             pieces.setdefault(name, []).append(values)
             while waiting and sum(each.shape[1] for each in pieces.get(waiting[-1], ())) == len(wanted[waiting[-1]]):
-                yield waiting[-1], _join_rows(pieces.pop(waiting.pop()))
+                yield waiting[-1], np.asarray(_join_rows(pieces.pop(waiting.pop())))
 
     def _sweep(
         self, wanted: Mapping[str, Array], rounding: Rounding, variants: Sequence[Changes], columns: int | None
@@ -73,6 +73,7 @@ class Evaluator:
         if not wanted:
             return
         plan = make_plan(self.graph, self.run, wanted, self.pins, variants)
+        store, rounding = self.store.for_sweep(rounding)
         changed: dict[str, dict[int, Node]] = {}
         for index, changes in enumerate(variants):
             for name, node in changes.items():
@@ -85,7 +86,7 @@ class Evaluator:
                 name, value = step.node.name, None
                 limit = None if len(step.needed) or not step.node.width else columns
                 if len(step.computed):
-                    context = Context(self.store, self.run, rounding, step.computed, keys, limit)
+                    context = Context(store, self.run, rounding, step.computed, keys, limit)
                     value = _compute(step.node, changed.get(name, {}), len(variants), context, live)
                 for source in step.expiring:
                     live.pop(source, None)
@@ -94,7 +95,8 @@ class Evaluator:
                     yield name, rows, data if value.lanes is None else data[value.lanes]
                 if len(step.needed):
                     with np.errstate(all="ignore"):
-                        live[name] = _hand_on(step, value, self.pins.get(name), keys, rounding)
+                        value = _hand_on(step, value, self.pins.get(name), keys, rounding)
+                    live[name] = _Value(value.rows, self.store.place(value.data), value.lanes)
 
         live: dict[str, _Value] = {}
         for steps, size in plan.stages(max(len(variants), rounding.samples + 1), columns):
@@ -191,7 +193,7 @@ def _hand_on(step: Step, value: _Value | None, pin: Pin | None, keys: int, round
         return _Value(value.rows, data, value.lanes)
     pinned, known = pin.pinned(rows, keys, rounding)
     held = np.union1d(value.rows, rows)
-    merged = np.empty((max(len(data), len(pinned)), len(held), data.shape[-1]), np.float32)
+    merged = np.empty((max(len(data), len(pinned)), len(held), data.shape[-1]), np.float32, like=data)
     merged[:, np.searchsorted(held, value.rows)] = data
     place = np.s_[:, np.searchsorted(held, rows), : pinned.shape[-1]]
     merged[place] = pinned if known is None or pin.complete else np.where(known, pinned, merged[place])

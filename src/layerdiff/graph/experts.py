@@ -129,7 +129,7 @@ class Experts(Operation):
             weights = np.broadcast_to(weights, (*shape[:2], len(self.experts))).reshape(1, -1, len(self.experts))
             flat = replace(context, rows=np.tile(context.rows, len(values)))
             return self.apply(flat, values.reshape(1, -1, shape[2]), weights).reshape(shape)
-        total = np.zeros(shape, np.float32)
+        total = np.zeros(shape, np.float32, like=values)
         for index in np.flatnonzero(used.any(axis=(0, 1))):
             rows = np.flatnonzero(used[..., index].any(axis=0))
             result = self.experts[index].apply(replace(context, rows=context.rows[rows]), values[:, rows])

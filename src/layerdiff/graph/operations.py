@@ -67,7 +67,7 @@ class Linear(Operation):
         values = rounding.operand(values, stored.type, stored.block)
         flat = values.reshape(-1, values.shape[-1])
         outputs = min(self.weight.shape[0], context.columns or self.weight.shape[0])
-        result = np.empty((len(flat), outputs), np.float32)
+        result = np.empty((len(flat), outputs), np.float32, like=flat)
         start = 0
         for block in self.weight.blocks(context.store, outputs):
             _multiply(flat, block, result[:, start : start + len(block)])

@@ -34,11 +34,11 @@ class Format:
 
     def round(self, values: Array) -> Array:
         """The nearest values of this format (ties to even), as float32."""
-        values = np.asarray(values, np.float32)
+        values = values.astype(np.float32, copy=False)
         if self.bits >= 24:
             return values
         dropped = 24 - self.bits
-        raw = values.view(np.uint32)
+        raw = values.view(np.int32)
         raw = (raw + ((raw >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped << dropped
         rounded: Array = np.where(np.isnan(values), values, raw.view(np.float32))
         if self.smallest:

@@ -162,7 +162,7 @@ class Noise(Rounding):
         return self._combine(np.multiply, values, _factors(spread, shrink))
 
     def _add(self, values: Array, size: Array | np.float32) -> Array:
-        signs = self._combine(np.multiply, np.ones((1, *values.shape[1:]), np.float32), _signs())
+        signs = self._combine(np.multiply, np.ones((1, *values.shape[1:]), np.float32, like=values), _signs())
         signs[0] = 0
         noisy: Array = values + signs * size
         return noisy

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from layerdiff.numerics.formats import Array
+from layerdiff.numerics.rounding import Rounding
 from layerdiff.weights.tensor import StoredTensor
-
-_BLOCK_VALUES = 1 << 20
 
 
 class Store:
     """Reads tensors on demand, and keeps none unless asked to."""
+
+    block_values = 1 << 20
+    """How much of a matrix a product takes at a time."""
 
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self.tensors = tensors
@@ -35,6 +37,14 @@ class Store:
             self._room -= values.nbytes
             self._kept[key] = values
         return values
+
+    def place(self, values: Array) -> Array:
+        """The values where sweeps compute: here, or on a GPU."""
+        return values
+
+    def for_sweep(self, rounding: Rounding) -> tuple["Store", Rounding]:
+        """The store and the rounding that give their arrays there."""
+        return self, rounding
 
     @contextmanager
     def keeping(self, limit: int) -> Iterator[None]:
@@ -88,7 +98,7 @@ class Weight:
         if self.reader or self.transposed or self.order or self.scattered:
             yield self.read(store)[:outputs]
             return
-        step = max(_BLOCK_VALUES // self.shape[1], 256)
+        step = max(store.block_values // self.shape[1], 256)
         for start in range(0, outputs, step):
             yield store.read(self.name, self.first + start, self.first + min(start + step, outputs))
 

@@ -152,5 +152,5 @@ def _hidden_precision(device: torch.device, dtype: torch.dtype) -> str | None:
     """Rounding that the types of the tensors do not show."""
     if torch.is_autocast_enabled(device.type):
         return str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
-    allows_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    allows_tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allows_tf32 and dtype == torch.float32 else None

@@ -77,7 +77,7 @@ def _transposed(site: Site[Linear | Embed]) -> Iterator[Variant]:
 )
 def _width(site: Site[Linear]) -> Iterator[Variant]:
     def square(other_way: bool, flat: Array, weight: Weight, outputs: int) -> Array:
-        size, matrix = min(weight.shape), np.zeros(weight.shape, np.float32)
+        size, matrix = min(weight.shape), np.zeros(weight.shape, np.float32, like=flat)
         part = flat[: size * size].reshape(size, size)
         matrix[:size, :size] = part.T if other_way != weight.transposed else part
         return matrix
@@ -99,9 +99,7 @@ def _width(site: Site[Linear]) -> Iterator[Variant]:
 def _stride(site: Site[Linear]) -> Iterator[Variant]:
     def strided(stride: int, flat: Array, weight: Weight, outputs: int) -> Array:
         padded = np.append(flat, np.zeros(max(outputs * stride + weight.shape[1] - len(flat), 0), np.float32))
-        return np.ascontiguousarray(
-            np.lib.stride_tricks.sliding_window_view(padded, weight.shape[1])[::stride][:outputs]
-        )
+        return np.lib.stride_tricks.sliding_window_view(padded, weight.shape[1])[::stride][:outputs].copy()
 
     weight = site.operation.weight
     length = weight.shape[1]
