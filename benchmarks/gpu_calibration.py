@@ -3,7 +3,7 @@
     python benchmarks/gpu_calibration.py FOLDER --llama-cpp PREFIX [--only ENGINE...] [--seeds N...]
 
 The model has the layers of Qwen2.5-0.5B, with random weights and the outliers of a trained one. Each trace is checked
-at three densities on the GPU, and whole on the CPU too.
+at three densities on the GPU, and a short one on the CPU too.
 """
 
 import argparse
@@ -22,11 +22,14 @@ import layerdiff
 
 SHAPE, LAYERS, VOCABULARY = "0.5B", 4, 4096
 FILES = ("F16", "Q8_0", "Q4_K_M")
+UNDECLARED = "undeclared-tf32"  # transformers, with a trace that does not say how it multiplied
+LONGEST_ON_CPU = 64
 RUNS = {
     "transformers": [
         ("bfloat16", {"dtype": dtype, "attention": attention, "device": "cuda"})
         for dtype, attention in itertools.product(("float16", "bfloat16", "tf32", "float32"), ("eager", "sdpa"))
     ],
+    UNDECLARED: [("bfloat16", {"dtype": "tf32", "attention": "eager", "device": "cuda"})],
     "llama.cpp": [(file, {"flash_attention": flash, "gpu_layers": 99}) for file in FILES for flash in (True, False)],
     "builtin": [(file, {"device": "cuda"}) for file in ("bfloat16", *FILES)],
 }
@@ -59,14 +62,19 @@ def write_models(folder, quantise):
 def capture(engine, model, path, calls, options):
     tf32 = options.get("dtype") == "tf32"
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    engine = "transformers" if engine == UNDECLARED else engine
     return layerdiff.capture(engine, model, path, tokens=calls, **options | ({"dtype": "float32"} if tf32 else {}))
 
 
-def reports(trace, model):
-    for endings in DENSITIES.values():
+def reports(engine, trace, model):
+    if engine == UNDECLARED:
+        trace = replace(trace, metadata={key: value for key, value in trace.metadata.items() if key != "precision"})
+    # llama.cpp's tensors are known by their neighbours, so its traces cannot be thinned by name.
+    for endings in [""] if engine == "llama.cpp" else DENSITIES.values():
         thinned = replace(trace, records=[record for record in trace.records if record.name.endswith(endings)])
-        yield layerdiff.check(thinned, model, device="cuda", budget=5)
-    yield layerdiff.check(trace, model, budget=5)
+        yield layerdiff.check(thinned, model, device="cuda")
+    if sum(map(len, trace.calls)) <= LONGEST_ON_CPU:
+        yield layerdiff.check(trace, model)
 
 
 def main():
@@ -85,11 +93,7 @@ def main():
             build = {"llama_cpp": arguments.llama_cpp} if engine == "llama.cpp" else {}
             with tempfile.TemporaryDirectory() as scratch:
                 path = capture(engine, model, Path(scratch) / "trace", make_calls(model, seed), options | build)
-                trace = layerdiff.read_trace(path)
-                found = list(reports(trace, model))
-                if trace.metadata.get("precision") == "tf32":  # other engines would not say so
-                    silent = {key: value for key, value in trace.metadata.items() if key != "precision"}
-                    found += reports(replace(trace, metadata=silent), model)
+                found = list(reports(engine, layerdiff.read_trace(path), model))
             worst = [max(report.nodes, key=lambda node: node.excess) for report in found]
             verdicts.update(report.verdict for report in found)
             closest = max(closest, *(node.excess for node in worst))

@@ -10,8 +10,8 @@ from layerdiff.card.functions import UFUNCS
 from layerdiff.numerics.formats import Array, Format
 from layerdiff.numerics.rounding import Noise
 
-_RUNS: dict[tuple[float, torch.device], torch.Tensor] = {}
-"""Every run of draws in each pool. Pools differ only in the size of their errors, so the first value names one."""
+_RUNS: dict[tuple[bytes, torch.device], torch.Tensor] = {}
+"""Every run of draws in each pool. All pools have the same signs, so their first values tell them apart."""
 
 
 class CardNoise(Noise):
@@ -26,7 +26,7 @@ class CardNoise(Noise):
         if not isinstance(values, CardArray):
             return super()._combine(function, values, pool)
         run, size = len(pool) // 2, values.size // len(values)
-        key = float(pool[0]), self._device
+        key = pool[:64].tobytes(), self._device
         if key not in _RUNS:
             _RUNS[key] = place(pool, self._device).tensor.unfold(0, run, 1)
         offsets = place(self._random.integers(run, size=(-(-size // run), self.samples)).T, self._device).tensor

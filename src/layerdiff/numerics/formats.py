@@ -68,7 +68,7 @@ class Truncated(Format):
     def round(self, values: Array) -> Array:
         """With the mean loss restored: any fault that shrinks values a little would resemble that."""
         dropped = 24 - self.bits
-        cut = (np.asarray(values, np.float32).view(np.uint32) >> dropped << dropped).view(np.float32)
+        cut = (values.astype(np.float32, copy=False).view(np.int32) >> dropped << dropped).view(np.float32)
         restored: Array = cut * np.float32(1 + self.shrink)
         return restored
 

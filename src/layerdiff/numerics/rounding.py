@@ -15,6 +15,7 @@ from layerdiff.numerics.precision import Point, Precision
 
 _POOL = 1 << 18
 _SMALLEST_SPREAD = 2.0**-23  # float32 cannot hold a smaller relative change
+_FAST_SINE_ERROR = 2.0**-22  # CUDA promises 2 ** -21.4 at worst
 _CASTS = ("operand", "query", "cache", "probability")  # of values that are in the working type already
 _WEIGHT_FORMATS = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 
@@ -93,7 +94,10 @@ class Noise(Rounding):
             return self._quantise(values, number_format)
         if point in _CASTS and number_format == self.precision.working:
             return values
-        return self._jitter(values, number_format.spread, number_format.shrink)
+        noisy = self._jitter(values, number_format.spread, number_format.shrink)
+        if point == "table":  # a GPU's fast sine is off by as much near zero as anywhere else
+            noisy += np.sign(noisy - values) * np.float32(_FAST_SINE_ERROR)
+        return noisy
 
     def operand(self, values: Array, weight_type: str, weight_block: int) -> Array:
         # A term is a product, so a relative error in the weight or the sum is one in the activation.

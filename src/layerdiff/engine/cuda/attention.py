@@ -66,7 +66,7 @@ def _attend_row(
     value = load_vector(v + shared, channels, size).to(values.dtype)
     query = prepared(layout.queries, query_factors, q + head * size, channels, size) * layout.scale
     key = prepared(layout.keys, key_factors, k + shared, channels, size).to(keys.dtype)
-    writes = (channels < size) & (part == 0) & (head % group == 0)
+    writes = channels < tl.where(part + head % group == 0, size, 0)
     tl.store(layout.key_cache + position * width + shared + channels, key, mask=writes)
     tl.store(layout.value_cache + position * width + shared + channels, value, mask=writes)
 
