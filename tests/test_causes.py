@@ -149,6 +149,12 @@ def test_a_slight_shrinking_is_not_taken_for_truncation(tiny_model):
     assert blamed(report) == {"layers.1.ffn_up"}
 
 
+def test_zeros_at_the_end_of_the_model_name_no_cause(tiny_model):
+    dump = run_engine(tiny_model("llama"))
+    (finding,) = check(dump | {"logits": 0 * dump["logits"]}, tiny_model("llama"), "logits").findings
+    assert (finding.causes, finding.shape) == ([], "zeros; at every position")
+
+
 def test_an_unknown_fault_is_described_and_not_named(tiny_model):
     dump = run_engine(tiny_model("qwen2"))
     trace = {name: dump[name] for name in ("tokens", "steps", "layers.0.q", "layers.0.q_rope")}

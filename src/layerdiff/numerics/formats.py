@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,6 +80,7 @@ class BlockFormat:
     name: str
     block: int
     levels: int
+    shrink: ClassVar[float] = 0.0
 
     @property
     def spread(self) -> float:

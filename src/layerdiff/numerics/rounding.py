@@ -109,7 +109,7 @@ class Noise(Rounding):
         cast *= cast > stored.spread
         if weight_block > 1 and precision.quantised_operands:
             values = self._quantise(values, Q8_K if weight_block == Q8_K.block else Q8_0)
-        shrink = sum(each.shrink for each in map(precision.at, ("operand", "weight")) if isinstance(each, Format))
+        shrink = precision.at("operand").shrink + precision.at("weight").shrink
         return self._jitter(values, math.hypot(operand, cast, self._summing("partial_sum", values.shape[-1])), shrink)
 
     def terms(self, point: Point, values: Array, count: int) -> Array:

@@ -49,6 +49,8 @@ class Search:
         """Faults that together reproduce the error. `hints` are those found elsewhere."""
         case = self.case
         self.best_loss = self._loss(())
+        if case.deep and not case.wide.observed.any():  # too many faults give zeros, and so does an unfilled buffer
+            return None
         if hinted := self._from_hints(hints):
             if case.reproduces(hinted):
                 return hinted
