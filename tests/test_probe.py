@@ -46,6 +46,7 @@ def test_a_healthy_server_agrees_on_every_api(probe, api):
     assert any(note.startswith("These have their effect: temperature, ") for note in report.notes)
     assert any(note.endswith(f"seed, {extensions}stop.") for note in report.notes)
     assert any(note.startswith("The haiku lacks the word") for note in report.notes)
+    assert api in ("bare", "execute") or report.calls[1:] == [1] * 15
     assert any("only its greedy text" in gap for gap in report.gaps) == (api in ("bare", "execute"))
 
 

@@ -78,4 +78,5 @@ def test_the_built_in_server_agrees_on_both_apis(file):
     with running([sys.executable, "-m", "layerdiff", "serve", "--model", file(), "--threads", 1]) as url:
         reports = [layerdiff.probe(url + path, file(), seed=0) for path in ("", "/execute")]
     assert [(each.verdict, len(each.compared)) for each in reports] == [("agrees", 5)] * 2, reports
+    assert reports[0].calls[1:] == [1] * 15
     assert all(any("as in transformers" in note for note in each.notes) for each in reports)

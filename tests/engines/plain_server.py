@@ -98,7 +98,7 @@ def _complete(api, worker, body):
         choices = [{"delta": {"content": step.text}} if chat else {"text": step.text} for step in steps]
         choices[-1]["finish_reason"] = "stop"
         return [{"choices": [choice]} for choice in choices]
-    text = "".join(step.text for step in steps)
+    text = worker.tokenizer.decode(prompt) * body.get("echo", False) + "".join(step.text for step in steps)
     choice = {"message": {"content": text}} if chat else {"text": text}
 
     def name(token):

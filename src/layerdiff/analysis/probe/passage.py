@@ -46,13 +46,16 @@ def read_passage(subject: Subject, tokens: list[int], progress: Progress) -> Pas
     for cut in _CUTS:
         text = subject.tokenizer.decode(tokens[: max(len(tokens) - cut, 2)])
         prompt = subject.prompt(text.rstrip(BROKEN) or "A")
-        reply = subject.ask(prompt, steps, top=server.gives_tops, echo=server.echoes, fresh=True)
+        reply = subject.ask(prompt, steps, top=server.gives_tops, fresh=True)
         generated = subject.spelling.read(reply).ids
         if len(generated) >= _STEPS // 2:
             break
     last = len(prompt.ids) - 1
-    tops: dict[int, Top] = dict(enumerate(reply.prompt_tops))
-    if server.gives_tops and not reply.prompt_tops:
+    # A request of its own, since an echo also puts the prompt into the reply's text.
+    tops: dict[int, Top] = dict(
+        enumerate(subject.ask(prompt, top=True, echo=True).prompt_tops if server.echoes else ())
+    )
+    if server.gives_tops and not tops:
         rows = np.arange(last)
         rows = np.union1d(rows[:_EARLY_POSITIONS], spread_out(rows[_EARLY_POSITIONS - 1 :], _LATER_POSITIONS + 2)[1:-1])
         for index, row in enumerate(rows.tolist()):
