@@ -44,9 +44,9 @@ class Lookalikes:
         values = record.load()
         if len(np.unique(values.reshape(-1)[:: record.size // 1000 + 1 | 1])) == 2 and not np.isnan(values).any():
             return "it is a mask"
-        # At position 0 all angles are 0, or a call later on has the slowest one near that.
-        rows = values.reshape(-1, values.shape[-1])
-        if 0.5 < np.abs(values).max() <= 2 and len(rows) > 1 and rows[0, 0] == rows[0, -1] and np.ptp(rows[0]) == 0:
+        # At position 0 all angles are 0, and the last one hardly moves after it.
+        rows = values.reshape(-1, values.shape[-1])[:_SAMPLE]
+        if 0.5 < np.abs(rows).max() <= 2 and np.ptp(rows[0]) == 0 < np.ptp(rows[:, 0]) and np.ptp(rows[:, -1]) < 0.05:
             return "it is a table of cosines or sines"
         return None
 
