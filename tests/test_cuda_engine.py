@@ -1,6 +1,7 @@
 """The built-in engine with --device cuda. Without a GPU, Triton interprets the kernels of one layer."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import gguf
@@ -81,10 +82,13 @@ def test_graphs_and_capture_leave_the_logits_unchanged(tiny_model, tmp_path):
 
 
 @needs_gpu
-def test_a_seed_repeats_and_a_generation_can_be_left(tiny_model):
+def test_a_seed_repeats(tiny_model):
     engine = layerdiff.load_engine(tiny_model("llama"), device="cuda")
     options = {"temperature": 1, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.2, "ignore_eos": True}
-    first, other, again = (layerdiff.generate(engine, IDS[:9], seed=seed, **options).ids for seed in (1, 2, 1))
+    with ThreadPoolExecutor(1) as pool:  # as the server runs it
+        first, other, again = pool.map(
+            lambda seed: layerdiff.generate(engine, IDS[:9], seed=seed, **options).ids, (1, 2, 1)
+        )
     assert first == again != other
 
 

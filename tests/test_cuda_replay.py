@@ -18,7 +18,7 @@ from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, Q8_0
 from layerdiff.numerics.precision import Precision
 from layerdiff.numerics.rounding import Noise
-from scoring import check, run_engine
+from scoring import check, quantised, run_engine
 
 RUN = Run.from_calls([range(3, 16), range(40, 46), [7], [9]])
 
@@ -83,9 +83,13 @@ def test_the_card_draws_the_same_noise(name, tiny_model, card):
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("name", tiny_models.NAMES + tiny_models.MORE_NAMES if torch.cuda.is_available() else ["qwen2"])
+ON_GPU_TOO = [*tiny_models.NAMES, *tiny_models.MORE_NAMES, "Q4_0", "Q8_0"]
+
+
+@pytest.mark.parametrize("name", ON_GPU_TOO if torch.cuda.is_available() else ["qwen2"])
 def test_every_suspect_computes_the_same(name, tiny_model, card):
-    model, wanted = layerdiff.load_model(tiny_model(name)), {"layers.1.out": RUN.positions}
+    path = quantised(tiny_model("qwen2"), name) if name.startswith("Q") else tiny_model(name)
+    model, wanted = layerdiff.load_model(path), {"layers.1.out": RUN.positions}
     graph, last = model.graph, model.graph["layers.1.out"]
     nodes = [node for node in graph if node.layer == 1]
     suspects = list_suspects(Site(last, last.operation, graph, model.store, RUN, onsets=(8,)), nodes, graph)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,8 +27,8 @@ _SENT_BYTES = 1 << 24
 class CardStore(Store):
     """It reads onto the host, as solvers expect. Only a sweep gets the weights on the card."""
 
-    def __init__(self, resident: "_Resident") -> None:
-        super().__init__(resident.tensors)
+    def __init__(self, tensors: Mapping[str, StoredTensor], resident: "_Resident") -> None:
+        super().__init__(tensors)
         self._resident = resident
 
     def place(self, values: Array) -> Any:
@@ -37,13 +38,25 @@ class CardStore(Store):
         return self._resident, CardNoise(rounding, self._resident.device) if type(rounding) is Noise else rounding
 
 
+@dataclass(frozen=True)
+class _CardTensor(StoredTensor):
+    """For the faults that rewrite a matrix's bytes and decode those."""
+
+    device: torch.device | None = None
+
+    def decode(self, raw: Array) -> Any:
+        if self.type not in WEIGHT_TYPES or len(self.shape) != 2 or len(raw) < 2:
+            return super().decode(raw)
+        return CardArray(widen(pack(self.type, torch.from_numpy(raw).to(self.device)), 0, len(raw)))
+
+
 class _Resident(Store):
     block_values = 1 << 27
 
     def __init__(
         self, tensors: Mapping[str, StoredTensor], kept: Mapping[str, Future[Matrix]], device: torch.device
     ) -> None:
-        super().__init__(tensors)
+        super().__init__({name: _CardTensor(**vars(each), device=device) for name, each in tensors.items()})
         self._matrices, self.device = kept, device
         self._vectors: dict[str, Any] = {}
 
@@ -87,7 +100,7 @@ def card_store(model: Model, device: torch.device) -> Iterator[CardStore]:
     before, products.fp32_precision = products.fp32_precision, "ieee"  # the caller may have allowed TF32
     try:
         with within_memory("Free some, use a shorter input, or leave out --device cuda."):
-            yield CardStore(_Resident(tensors, kept, device))
+            yield CardStore(tensors, _Resident(tensors, kept, device))
     finally:
         products.fp32_precision = before
         pool.shutdown(cancel_futures=True)

@@ -54,8 +54,9 @@ def _decoding(site: Site[Operation], field: str, decode: Decode, form: str, rare
     types = sorted({tensor.type for tensor in tensors.values() if field in _FIELDS.get(tensor.type, ())})
 
     def make(chosen: list[str], weight: Weight) -> Weight | None:
-        tensor, rows = tensors[weight.name], weight.outputs
-        return replace(weight, reader=lambda store: decode(tensor)[rows]) if tensor.type in chosen else None
+        if tensors[weight.name].type not in chosen:
+            return None
+        return replace(weight, reader=lambda store: decode(store.tensors[weight.name])[weight.outputs])
 
     for chosen in [types, *([name] for name in types if len(types) > 1)] if types else ():
         edit = reweigh("table" if isinstance(site.operation, Embed) else "weight", partial(make, chosen))
