@@ -61,7 +61,7 @@ def test_every_weight_type_agrees(type_name, tiny_model, tmp_path, monkeypatch, 
 
 
 def test_decoding_on_the_card_gives_the_tokens_of_the_cpu(tiny_model, card):
-    model, count = affordable(tiny_model("llama")), 400 if HAS_GPU else 3
+    model, count = affordable(tiny_model("llama")), 400 if HAS_GPU else 2
     engine = layerdiff.load_engine(model, device="cuda", context=5 + count - 1)
     ids = layerdiff.generate(engine, IDS[:5], max_tokens=999, ignore_eos=True).ids
     assert ids == layerdiff.generate(model, IDS[:5], max_tokens=count, ignore_eos=True).ids

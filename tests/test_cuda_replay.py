@@ -100,8 +100,9 @@ def test_every_suspect_computes_the_same(name, tiny_model, card):
         ((_, found),) = Evaluator(graph, placed.store, RUN).variants(wanted, variants)
     assert len(suspects) > 200
     for suspect, here, there in zip(suspects, expected, found, strict=True):
-        # A fault that rounds can turn a last bit's difference into one of its own steps.
-        tolerance = 0.1 if suspect.fault.kind == "precision" else 1e-3
+        # A fault that rounds can turn a last bit's difference into one of its own steps, and a norm across a
+        # call of one token divides values by themselves, however near zero.
+        tolerance = 0.1 if suspect.fault.kind == "precision" or suspect.fault.id == "norm.axis" else 1e-3
         size = np.nan_to_num(np.abs(here), posinf=0).max()
         np.testing.assert_allclose(there, here, atol=tolerance * size, err_msg=suspect.fault.id)
 
