@@ -8,10 +8,16 @@ from layerdiff.graph.operations import Linear
 from layerdiff.models.model import Model
 from layerdiff.trace.trace import Named, Record, Trace
 
+DUMPER = r"(?:non_intrusive__|[A-Z]\w+\.)?"
+"""What dumpers put before a module's path, and after it."""
+SIDE = (
+    r"(?:(?P<input>(?:\b|[._])inputs?(?:[._](?:args_)?0|[._](?:kwargs_)?hidden_states)?)"
+    r"|(?:\b|[._])outputs?(?:[._]0)?)?"
+)
 _NAME = re.compile(
-    r"(?:non_intrusive__|[A-Z]\w+\.)?(?:(?:model|language_model|transformer)\.){0,2}"
-    r"(?:(?:layers|h)\.(?P<layer>[0-9]{1,9})\.?)?(?P<module>.*?)"
-    r"(?:(?P<input>(?:\b|[._])inputs?(?:[._](?:args_)?0|[._](?:kwargs_)?hidden_states)?)|(?:\b|[._])outputs?(?:[._]0)?)?"
+    DUMPER
+    + r"(?:(?:model|language_model|transformer)\.){0,2}(?:(?:layers|h)\.(?P<layer>[0-9]{1,9})\.?)?(?P<module>.*?)"
+    + SIDE
 )
 _LAST_LAYER = "the last layer's output"
 _OUTPUTS = {

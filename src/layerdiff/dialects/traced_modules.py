@@ -6,14 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from layerdiff.dialects.torch_modules import DUMPER, SIDE
 from layerdiff.models.traced import Layout, Place, Traced
 from layerdiff.numerics.formats import Array
 from layerdiff.trace.trace import Named, Record, Trace
 
-_NAME = re.compile(
-    r"(?:non_intrusive__|[A-Z]\w+\.)?(?P<path>.*?)"
-    r"(?:(?P<input>[._]inputs?(?:[._](?:args_)?0|[._](?:kwargs_)?hidden_states)?)|[._]outputs?(?:[._]0)?)?"
-)
+_NAME = re.compile(f"{DUMPER}(?P<path>.*?){SIDE}")
 
 
 def name_places(trace: Trace, traced: Traced) -> tuple[Named, Trace]:
