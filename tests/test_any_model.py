@@ -127,6 +127,20 @@ def test_a_padding_token_of_zeros_is_no_fault(other_model, tmp_path):
     assert layerdiff.check(model=folder, engine="transformers", tokens=[5, 0, 7]).verdict == "agrees"
 
 
+@pytest.mark.parametrize(
+    ("name", "path", "fault", "node", "kind"),
+    [
+        ("whisper", "model.decoder.layers.0.self_attn.q_proj.weight", "transposed", "0.q", "weight_layout"),
+        ("cohere2", "model.layers.0.self_attn", "unscaled scores", "0.attn", "scale"),
+    ],
+    ids=["keys without a bias", "global layers without RoPE"],
+)
+def test_the_catalogue_assumes_no_regular_layers(name, path, fault, node, kind, model, other_model, tmp_path):
+    network = others.load(other_model(name))
+    others.plant(network, path, fault)
+    assert summary(layerdiff.check(captured(network, tmp_path), model(name))) == [(node, [(kind, "reproduced")])]
+
+
 def test_near_ties_between_experts_are_no_fault(other_model, tmp_path):
     folder = with_config(other_model("gpt_oss"), tmp_path / "model")
     tensors = load_file(folder / "model.safetensors")

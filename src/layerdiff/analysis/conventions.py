@@ -30,7 +30,7 @@ OTHER_LAYOUT = (
 
 def other_rope_layout(graph: Graph) -> dict[str, Node]:
     """The changes that reorder Q and K alike, for the other pairing; there are none without RoPE."""
-    rope = graph["layers.0.q_rope"].operation if "layers.0.q_rope" in graph else None
+    rope = next((node.operation for node in graph if node.role == "q_rope"), None)
     if not isinstance(rope, Rope):
         return {}
 
@@ -84,12 +84,16 @@ def folded_scales(solved: list[Solved], model: Replay) -> list[Solved]:
     """Constants on Q, K and the scores that cancel: the score scale was applied at another point."""
     roles = {*_QUERY_ROLES, *_KEY_ROLES, "scores"}
     scales = [each for each in solved if each.suspect.fault.id in _CONSTANTS and each.suspect.edits.keys() <= roles]
+    scales += [each for each in solved if each.suspect.fault.id == "scale.in_module"]
     if len(scales) < 2:
         return []
     layers = [{model.graph[name].layer for name in each.changed} for each in scales]
     if any(each != layers[0] for each in layers):
         return []
-    target = f"layers.{min(layer or 0 for layer in layers[0])}.scores"
+    first = f"layers.{min(layer or 0 for layer in layers[0])}"
+    target = f"{first}.scores" if f"{first}.scores" in model.graph else f"{first}.attn"
+    if target not in model.graph:
+        return []
     variants = [{}, changes_of([each.suspect for each in scales], model.graph, model.graph.nodes)]
     evaluator = Evaluator(model.graph, model.store, model.run)
     ((_, (plain, scaled)),) = evaluator.variants({target: model.run.positions[-1:]}, variants)

@@ -10,10 +10,10 @@ from layerdiff.graph.node import Graph, Node
 
 
 def local_layers(graph: Graph) -> list[bool]:
-    """Whether each layer has a sliding window. Empty unless some do and some do not."""
+    """Whether each layer has a sliding window. Empty unless all attend, some with one and some without."""
     softmaxes = (node.operation.core for node in graph if node.role == "probs")
     local = [bool(each.window) for each in softmaxes if isinstance(each, Softmax)]
-    return local if len(set(local)) == 2 else []
+    return local if len(set(local)) == 2 and len(local) == graph.layers else []
 
 
 def from_other_kind(site: Site[Any], borrow: Callable[[Any], Edit], what: str) -> Iterator[Variant]:
@@ -23,8 +23,8 @@ def from_other_kind(site: Site[Any], borrow: Callable[[Any], Edit], what: str) -
     def edit(layers: list[bool], node: Node) -> Node | None:
         if node.layer is None or not layers[node.layer]:
             return None
-        other = graph[f"layers.{local.index(not local[node.layer])}.{node.role}"]
-        return borrow(other.operation.core)(node)
+        other = graph.nodes.get(f"layers.{local.index(not local[node.layer])}.{node.role}")  # it may have no RoPE
+        return other and borrow(other.operation.core)(node)
 
     if not local:
         return

@@ -67,7 +67,8 @@ def list_suspects(
                         by_form[form + variant.detail * variant.solved].setdefault(role, variant)
         for variants_by_role in by_form.values():
             suspects += _combinations(fault, variants_by_role)
-    return suspects
+    widths = {role: node.width for role, node in latest.items()}
+    return [replace(suspect, widths=widths) for suspect in suspects]
 
 
 def _combinations(fault: Fault, by_role: dict[str, Variant | Family]) -> Iterator[Suspect]:

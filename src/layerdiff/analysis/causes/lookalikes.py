@@ -25,6 +25,8 @@ def one_layer_case(case: Case, others: State, state: State) -> Case | None:
         names = [f"layers.{layer - 1}.out"] * (layer > 0) + [f"layers.{layer}.out"]
     else:
         names = [f"layers.{case.model.layers - 1}.out", "logits"]
+    if not all(name in case.model for name in names):
+        return None
     rows = replay.run.positions[: replay.run.call_stop[case.wide.rows[-1]]]
     faulty = Evaluator(replay.graph.edited(changes), replay.store, replay.run)
     observed = {}

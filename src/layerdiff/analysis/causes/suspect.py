@@ -47,6 +47,8 @@ class Suspect:
     solved: bool = False
     twins: int = 1
     """The number of roles in the region that could have it."""
+    widths: Mapping[str, int] = field(default_factory=dict)
+    """By role, the width that its edit was made for: in some models, layers differ in size."""
 
     families: Mapping[str, Family] = field(default_factory=dict)
     """By role, if it has a fitted number."""
@@ -103,6 +105,8 @@ class Suspect:
     def apply(self, node: Node) -> Node | None:
         edit = self.edits.get(node.role)
         if edit is None or (self.layers is not None and node.layer not in self.layers):
+            return None
+        if self.widths.get(node.role, node.width) != node.width:
             return None
         # A role can be another operation in another layer, as where only some layers have experts.
         faulty = within_scopes(edit, node) if isinstance(node.operation.core, self.fault.on) else None

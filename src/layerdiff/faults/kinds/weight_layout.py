@@ -129,11 +129,16 @@ def _rows_from(graph: Graph, roles: tuple[str, ...], order: Array, with_bias: bo
 
     def edit(node: Node) -> Node | None:
         parts = [graph.sibling(node, role) for role in roles] if roles else [node]
-        if len(order) != node.width or not all(parts):
+        projections = [part for part in parts if part and isinstance(part.operation.core, Linear)]
+        if len(order) != node.width or projections != parts or order.max() >= sum(each.width for each in projections):
             return None
 
         def stacked(field: str, right: Weight) -> Weight:
-            weights = [part.operation.core.weights()[field] for part in parts if part]
+            # Some models give Q and V a bias, and K none.
+            weights = [
+                part.operation.core.weights().get(field) or right.viewed(partial(np.zeros_like, shape=part.width))
+                for part in projections
+            ]
             return replace(
                 right, reader=lambda store: np.concatenate([each.read(store) for each in weights])[order], order=None
             )

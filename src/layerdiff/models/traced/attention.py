@@ -25,7 +25,7 @@ _DEFAULT_BASE = 10_000.0
 _COMPARED_ROWS = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attention:
     """What the first run shows of a step that attends."""
 

@@ -152,9 +152,13 @@ def _places(cutter: Cutter, kept: set[Step]) -> dict[str, list[Place | None]]:
 def _graph_for(graph: Graph, attentions: list[Attention], network: Network, windows: list[int], length: int) -> Graph:
     if not length:
         return graph
+    # A fault in attention is tried in all layers at once, so only layers of one size are opened.
+    sizes = {each: [(source.width, source.heads) for source in each.sources] for each in attentions if each.scores}
+    usual = max(sizes.values(), key=list(sizes.values()).count, default=None)
     nodes = {
         each.step.name: plain_nodes(each, graph, network.shelf.store, max(length, _LENGTHS[0]), windows)
-        for each in attentions
+        for each, size in sizes.items()
+        if size == usual
     }
     return Graph(each for node in graph for each in nodes.get(node.name, [node]))
 
