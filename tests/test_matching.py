@@ -15,7 +15,7 @@ from engines.densities import role_of
 from engines.plain_engine import CONVENTIONS, DENSITIES, thin, varied_calls
 from engines.planted import FAULTS
 from porting import traced
-from scoring import blamed, grade, run_engine
+from scoring import blamed, grade, model_file, run_engine
 
 CALLS = varied_calls(512, lengths=(13, 5, 1, 1))
 HEAD_SIZE = 32
@@ -401,3 +401,12 @@ def test_the_pairing_is_shown_saved_and_taken_back(cli, folder, run, tmp_path):
     done = cli(*common, "--names", tmp_path / "names.toml")
     assert done.status == 1 and "as --names asks: junk" in done.out
     assert cli(*common, "--save-names", tmp_path / "names.json").status == 2
+
+
+def test_tensors_are_paired_again_once_a_fault_in_every_product_is_known(tiny_model):
+    folder, fault = tiny_model("llama3"), FAULTS["nibbles_read_as_twos_complement"]
+    file = model_file(fault, folder)
+    trace, names = opaque(run_engine(folder, fault, model=file))
+    report = layerdiff.check(trace, file)
+    assert [[cause.id for cause in finding.causes] for finding in report.findings] == [["dequantization.sign"]]
+    assert pairs(report).items() <= names.items()

@@ -26,7 +26,7 @@ from layerdiff.analysis.gaps import describe_run, list_gaps
 from layerdiff.analysis.hidden_rounding import HiddenRounding
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.matching.account import account_for, withhold_doubtful
-from layerdiff.analysis.matching.review import judge_soundly
+from layerdiff.analysis.matching.review import judge_soundly, paired_past_faults
 from layerdiff.analysis.observation import Observation, with_copies
 from layerdiff.analysis.parts import judge_all
 from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
@@ -110,24 +110,35 @@ def examine(
     binding.precision = rounding or binding.precision
     model = replace(model, graph=model.graph.edited(binding.changes))
     started = time.monotonic()
-    binding, capture, replay, results = judge_soundly(binding, model, first_look)
-    observed, account = dict(replay.observed), account_for(binding)
-    notes = [*binding.notes, *account.notes, *capture.notes]
+    look = judge_soundly(binding, model, first_look)
     if budget is None:
         budget = max(_LEAST_BUDGET, _BUDGET_IN_SWEEPS * (time.monotonic() - started))
-    hidden = HiddenRounding(declared=bool(precision or rounding) or "rounding" in trace.metadata)
+    deadline = Deadline.after(budget)
+
+    def investigated(look: _FirstLook) -> tuple[_FirstLook, Investigation]:
+        hidden = HiddenRounding(declared=bool(precision or rounding) or "rounding" in trace.metadata)
+        return look, _investigate(look.replay, look.results, hidden, deadline, look.capture.notes, progress)
 
     doubts = [f"The engine crashed: {crash}"] if crash else []
     doubts += [f"The trace is cut short: {trace.damage}."] if trace.damage else []
-
     # Wrong hypotheses overflow and divide by zero as a matter of course.
     with model.store.keeping(KEPT_WEIGHTS), np.errstate(all="ignore"):
-        investigation = _investigate(replay, results, hidden, Deadline.after(budget), notes, progress)
-        findings = (
-            _diagnose(investigation, hidden, notes, doubts, progress)
-            if investigation.failures or investigation.failing
-            else []
-        )
+        look, investigation = investigated(look)
+        if surer := paired_past_faults(look.binding, model, investigation):
+            again = investigated(judge_soundly(surer, model, first_look))
+            look, investigation = (look, investigation) if again[1].out_of_time else again
+        return _conclude(look, investigation, model, doubts, progress)
+
+
+def _conclude(
+    look: _FirstLook, investigation: Investigation, model: Model, doubts: list[str], progress: Progress
+) -> Examination:
+    """`doubts` keep a trace without findings from agreeing."""
+    binding, capture, hidden = look.binding, look.capture, investigation.hidden
+    observed, account = dict(look.replay.observed), account_for(binding)
+    notes = [*binding.notes, *account.notes, *capture.notes]
+    failed = investigation.failures or investigation.failing
+    findings = _diagnose(investigation, notes, doubts, progress) if failed else []
     replay, results = investigation.replay, investigation.results
     findings = withhold_doubtful(findings, binding, account.gaps)
 
@@ -228,13 +239,7 @@ def _investigate(
     return other
 
 
-def _diagnose(
-    investigation: Investigation,
-    hidden: HiddenRounding,
-    notes: list[str],
-    doubts: list[str],
-    progress: Progress,
-) -> list[Finding]:
+def _diagnose(investigation: Investigation, notes: list[str], doubts: list[str], progress: Progress) -> list[Finding]:
     harmless = folded_scales(investigation.solved, investigation.reference)
     if harmless:
         roles = " and ".join(role for each in harmless for role in each.suspect.edits)
@@ -244,7 +249,7 @@ def _diagnose(
         notes.append("The time budget for naming causes ran out; --budget SECONDS raises it.")
     failing = investigation.unexplained
     hopeless = failing and not any(each.partial for each in investigation.unsolved.values())
-    guess = hidden.by_size(investigation.replay, investigation.results, failing) if hopeless else None
+    guess = investigation.hidden.by_size(investigation.replay, investigation.results, failing) if hopeless else None
     if guess and guess.in_working_type:
         notes.append(f"{guess.note}, to judge by the size of the errors. A fault as small as that would not show.")
         investigation.loosen(guess.precision)

@@ -72,7 +72,7 @@ class Investigation:
         self.solved: list[Solved] = []
         self.unsolved: dict[str, Unsolved] = {}
         self.out_of_time = False
-        self._hidden, self._deadline, self._progress = hidden, deadline, progress
+        self.hidden, self._deadline, self._progress = hidden, deadline, progress
 
     @property
     def reference(self) -> Replay:
@@ -106,7 +106,7 @@ class Investigation:
         """Loosen the precision where the errors carry the pattern of some harmless rounding."""
         replay = self.replay.edited(case.wide.changes(state)) if case else self.replay
         errors = {case.target: case.measure(state)} if case else {name: self.results[name] for name in self.unexplained}
-        precision = self._hidden.find(replay, errors, thorough=case is not None)
+        precision = self.hidden.find(replay, errors, thorough=case is not None)
         if precision == self.replay.precision:
             return False
         self.loosen(precision)

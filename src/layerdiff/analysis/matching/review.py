@@ -8,9 +8,11 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from layerdiff.analysis.binding import Binding
+from layerdiff.analysis.causes.investigation import Investigation
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.matching.leftovers import BY_PRODUCT, Leftover
 from layerdiff.analysis.replay import Replay
+from layerdiff.graph.node import layer_of
 from layerdiff.models.model import Model
 
 _MISNAMED_ERROR = 0.02
@@ -41,6 +43,25 @@ def judge_soundly(binding: Binding, model: Model, judge: Callable[[Binding], _Ju
     while withdrawn := _by_products(judged) or _doubtful(judged):
         judged = judge(judged.binding.without(withdrawn))
     return judged
+
+
+def paired_past_faults(binding: Binding, model: Model, investigation: Investigation) -> Binding | None:
+    """Another binding, if there is a surer one now that the engine's wrong values can be reproduced."""
+    if not investigation.solved or investigation.out_of_time:
+        return None
+    # A mistaken pair can look like a fault too, but not like the first one, nor like one of several layers.
+    first, *later = investigation.solved
+    known = first.changed.union(*(each.changed for each in later if len(set(map(layer_of, each.changed))) > 1))
+    open_failures = investigation.failing or any(each.changed - known for each in later)
+    loose = any(each.basis not in ("name", "given", "values") for each in binding.sources.values())
+    lost = any(each.standing != "harmless" for each in binding.left_out.values())
+    if not lost and not (loose and open_failures):
+        return None
+    imitation = investigation.model.edited({name: investigation.replay.graph[name] for name in known})
+    again = binding.matched_again((), replace(model, graph=imitation))
+    exact, exact_before = (sum(one.basis == "values" for one in each.sources.values()) for each in (again, binding))
+    pairs, pairs_before = ({name: one.strays for name, one in each.sources.items()} for each in (again, binding))
+    return again if exact > exact_before and pairs != pairs_before else None
 
 
 def _failing_roles(judged: Judged) -> dict[str, list[str]]:
