@@ -149,8 +149,6 @@ def _add_optional_settings(writer, config):
 def _add_tokeniser(writer, folder, model):
     if not (folder / "tokenizer.json").exists():
         writer.add_tokenizer_model("none")
-        if model.family not in ("llama", "mistral"):  # llama.cpp has no other way to learn it
-            writer.add_vocab_size(model.vocabulary)
         return
     tokeniser = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
     texts = [f"[PAD{index}]" for index in range(model.vocabulary)]
