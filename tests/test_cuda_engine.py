@@ -45,7 +45,7 @@ def test_only_the_choice_of_experts_is_left_to_the_host(name, tiny_model):
     assert roles == ({"experts", "expert_weights", "out"} if name in ("mixtral", "qwen3_moe") else set())
 
 
-@pytest.mark.parametrize("name", on_gpu_but(ARCHITECTURES, "gpt2", "gemma2", "phi3_long"))
+@pytest.mark.parametrize("name", on_gpu_but(ARCHITECTURES, "gpt2", "gemma2"))
 def test_every_architecture_agrees(name, tiny_model, card):
     report = layerdiff.check(model=affordable(tiny_model(name)), engine="builtin", device="cuda", tokens=CALLS)
     assert report.verdict == "agrees", report

@@ -19,7 +19,8 @@ from layerdiff.card.functions import FUNCTIONS, METHODS, NUMPY_TYPES, SUMMING, T
 from layerdiff.numerics.formats import Array
 
 _BACKWARDS = slice(None, None, -1)
-_IN_PLACE = {"at", "copyto", "fill", "fill_diagonal", "partition", "place", "put", "put_along_axis", "putmask", "sort"}
+_WRITING_METHODS = {"fill", "partition", "put", "sort"}
+_WRITING_FUNCTIONS = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
 
 
 class CardArray(NDArrayOperatorsMixin):
@@ -89,8 +90,7 @@ class CardArray(NDArrayOperatorsMixin):
         return out
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        changes = function.__name__ in _IN_PLACE and not hasattr(np.ndarray, function.__name__)
-        return self._call(FUNCTIONS.get(function), function, arguments, options, changes or function is np.put)
+        return self._call(FUNCTIONS.get(function), function, arguments, options, function in _WRITING_FUNCTIONS)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -98,7 +98,7 @@ class CardArray(NDArrayOperatorsMixin):
         method = getattr(np.ndarray, name)
         if not callable(method):
             return getattr(np.asarray(self), name)
-        changes = name in _IN_PLACE
+        changes = name in _WRITING_METHODS
         return lambda *arguments, **options: self._call(METHODS.get(name), method, (self, *arguments), options, changes)
 
     def _call(

@@ -48,7 +48,7 @@ class Operands:
         return [self(each, dtype) for each in values]
 
     def _upload(self, value: Any, dtype: Any) -> Tensor:
-        values = np.require(value, dtype, "CW")
+        values = np.require(value, dtype, ["C", "W"])
         if values.dtype not in TORCH_TYPES or min(values.strides, default=0) < 0:
             values = values.astype(values.dtype if values.dtype in TORCH_TYPES else np.int64)
         return torch.from_numpy(values).to(self.device, non_blocking=True, copy=True)
@@ -100,7 +100,8 @@ def _concatenate(operand: Operands, parts: Sequence[Any], axis: int = 0) -> Tens
 
 
 def _where(operand: Operands, condition: Any, chosen: Any, other: Any) -> Tensor:
-    return torch.where(operand(condition, bool), *operand.common(chosen, other))
+    chosen, other = operand.common(chosen, other)
+    return torch.where(operand(condition, bool), chosen, other)
 
 
 def _clip(operand: Operands, values: Tensor, min: Any = None, max: Any = None) -> Tensor:

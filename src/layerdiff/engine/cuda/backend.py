@@ -63,8 +63,9 @@ class CudaBackend(Backend):
             work = partial(self._run, start, count, outputs, written if observer else None)
             # Many rows of logits would stay allocated with their graph.
             logits = work() if observer or outputs > 1 else self._replay(start, count, outputs, work)
-        for name, values in written if observer else ():
-            observer(name, _to_host(values))
+        if observer:
+            for name, values in written:
+                observer(name, _to_host(values))
         return _to_host(logits) if outputs else np.zeros((0, self._vocabulary), np.float32)
 
     def decode(self, start: int, tokens: Sequence[int], sampler: Sampler) -> Iterator[Choice]:

@@ -74,7 +74,7 @@ class Program:
             return lambda call, *inputs: projection(*inputs)
         if isinstance(step, Attend):
             attention = self.attentions[step.outputs[0]] = self._attention(step)
-            return lambda call, *inputs: [attention(*inputs, start=call.start, reach=call.reach)]
+            return lambda call, q, k, v: [attention(q, k, v, call.start, call.reach)]
         assert isinstance(step, Route)
         types = self._operand_type, torch.float32
         experts = [list(map(self._projection, expert, types)) for expert in step.experts]

@@ -25,7 +25,7 @@ class Product(NamedTuple):
 @triton.jit
 def _load_rows(product: Product, outputs: tl.tensor, chunk: tl.constexpr) -> tl.tuple:
     """The tiles of whole rows, and their bias."""
-    tiles = ()
+    tiles = ()  # type: tl.tuple
     for start in tl.static_range(0, product.matrix.columns, chunk):
         tiles += (load_tile(product.matrix, outputs, start, chunk),)
     return tiles, load_vector(product.bias, outputs, product.matrix.outputs)
@@ -33,7 +33,7 @@ def _load_rows(product: Product, outputs: tl.tensor, chunk: tl.constexpr) -> tl.
 
 @triton.jit
 def _load_chunks(vector: tl.tensor, size: tl.constexpr, chunk: tl.constexpr) -> tl.tuple:
-    chunks = ()
+    chunks = ()  # type: tl.tuple
     for start in tl.static_range(0, size, chunk):
         chunks += (load_vector(vector, start + tl.arange(0, chunk), size),)
     return chunks
@@ -52,7 +52,7 @@ def _normalised(
         centred = tl.where(index * chunk + tl.arange(0, chunk) < size, chunks[index] - mean, 0.0)
         sums += centred * centred
     factor = tl.rsqrt(tl.sum(sums) / size + norm.epsilon)
-    result = ()
+    result = ()  # type: tl.tuple
     for index in tl.static_range(len(chunks)):
         result += ((chunks[index] - mean) * factor * weights[index] + biases[index],)
     return result
