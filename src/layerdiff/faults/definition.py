@@ -109,6 +109,8 @@ class Site(Generic[OperationT]):
     """The relative error to explain."""
     evidence: Evidence | None = None
     """None in a region of several layers."""
+    simulated: bool = False
+    """The evidence is a known fault's, and the search is for those that look like it."""
 
     @property
     def own(self) -> Evidence | None:

@@ -38,6 +38,8 @@ class Case:
     focus: Sequence[str]
     """The part of the target's region in which to look."""
     deadline: Deadline
+    simulated: bool = False
+    """Its trace was made from a known fault."""
 
     @property
     def failure(self) -> Comparison:
@@ -151,7 +153,15 @@ class Case:
         node, replay = self.model[self.target], self.replay
         evidence = None if self.deep else self._evidence(state)
         site = Site(
-            node, node.operation, self.model, replay.store, replay.run, self.onsets, self.failure.error, evidence
+            node,
+            node.operation,
+            self.model,
+            replay.store,
+            replay.run,
+            self.onsets,
+            self.failure.error,
+            evidence,
+            self.simulated,
         )
         return list_suspects(site, [self.model[name] for name in self.focus], replay.graph)
 

@@ -37,7 +37,7 @@ def one_layer_case(case: Case, others: State, state: State) -> Case | None:
     target = names[-1]
     results = replay.judge([target])
     return (
-        Case(replay, case.model, target, results, replay.region(target), case.deadline)
+        Case(replay, case.model, target, results, replay.region(target), case.deadline, simulated=True)
         if results[target].fails
         else None
     )
