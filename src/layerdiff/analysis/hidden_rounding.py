@@ -13,7 +13,7 @@ import numpy as np
 from layerdiff.analysis.causes.case import spread_out
 from layerdiff.analysis.causes.trial import Deadline, Trial, column_limit
 from layerdiff.analysis.formats_in_use import cache_points, product_points
-from layerdiff.analysis.judge import Comparison
+from layerdiff.analysis.judge import Comparison, whole_limit
 from layerdiff.analysis.replay import Replay
 from layerdiff.faults.definition import Edit
 from layerdiff.faults.edits import after, before, chain, change, reweigh, rounded, within_scopes
@@ -28,6 +28,7 @@ from layerdiff.weights.store import Store, Weight
 
 _LARGEST_ERROR = 0.2
 _MOST_NODES = 6
+_DEEP = 40  # operations in a region: more than two layers
 _RAISED = 1.2  # in units of noise; a tensor that rounds only where it may stays below
 _SIGNIFICANCE = 5.0  # standard errors
 
@@ -149,12 +150,18 @@ class HiddenRounding:
         if _systematic(replay, sample[0]):
             return None
         agreeing = {replay.graph[name].role: name for name in results if replay.graph[name].role not in roles}
+
+        def spares_no_token(name: str, loosely: Comparison) -> bool:
+            """As rounding does, where most faults grow with the position or skip the first."""
+            if len(replay.region(name)) > _DEEP:  # a few roundings of outliers decide each row, so rows differ widely
+                return bool(results[name].row_ratios.min() > whole_limit(10**9))
+            return bool(loosely.row_ratios.min() > 0.3 * loosely.ratio)
+
         for allowance in allowances(replay.precision, replay.store, self.declared):
             looser = replace(replay, precision=allowance.precision)
-            # Rounding spares no token, where most faults grow with the position or skip the first.
             if all(
-                0.3 < each.ratio < _RAISED and not each.fails and each.row_ratios.min() > 0.3 * each.ratio
-                for each in looser.judge(sample).values()
+                0.3 < each.ratio < _RAISED and not each.fails and spares_no_token(name, each)
+                for name, each in looser.judge(sample).items()
             ):
                 others = looser.judge(agreeing.values())
                 spared = sum(each.noise > 2 * results[name].noise and each.ratio < 0.3 for name, each in others.items())
@@ -168,7 +175,7 @@ class HiddenRounding:
         region = replay.region(name)
         rows = replay.observed[name].rows
         bad = rows[failure.bad_rows] if failure.bad_rows.mean() < 0.7 and failure.ratio > 12 else rows
-        rows = bad[: 32 if thorough or failure.ratio > 12 else 12] if len(region) > 40 else spread_out(bad, 32)
+        rows = bad[: 32 if thorough or failure.ratio > 12 else 12] if len(region) > _DEEP else spread_out(bad, 32)
         columns = column_limit(replay, name, failure.bad_channels)
         trial = Trial(replay, name, rows, region, Deadline.after(np.inf), columns)
         options = [
@@ -210,7 +217,7 @@ def _may_explain(looser: Precision, current: Precision, failure: Comparison, reg
     """Imitating partial sums is slow, so it is tried only on errors of the size that they make."""
     if looser.at("partial_sum") == current.at("partial_sum") and looser.tile == current.tile:
         return True
-    return failure.ratio < 12 and (region_size < 4 or (thorough and (region_size < 40 or looser.tile >= 32)))
+    return failure.ratio < 12 and (region_size < 4 or (thorough and (region_size < _DEEP or looser.tile >= 32)))
 
 
 def _resemblance(error: Array, effect: Array) -> float:

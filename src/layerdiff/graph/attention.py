@@ -121,5 +121,10 @@ class Mix(Attending):
     def apply(self, context: Context, *inputs: Array) -> Array:
         rounding = context.rounding
         probabilities = rounding.terms("mix_sum", rounding.at("probability", inputs[0]), context.keys)
-        mixed = by_row(by_head(probabilities, len(self.head_map)) @ self.cached(inputs[1]))
-        return rounding.terms("mix_sum", mixed, context.keys)
+        values = self.cached(inputs[1])
+        mixed = rounding.terms("mix_sum", by_row(by_head(probabilities, len(self.head_map)) @ values), context.keys)
+        if least := rounding.least_share("mix_sum"):
+            # A long context has many faint keys. What a narrow sum swallows of them adds up instead of cancelling.
+            faint = inputs[0][:1] * (inputs[0][:1] < least)
+            return rounding.moved(mixed, by_row(by_head(faint, len(self.head_map)) @ values[:1]) / 4)  # all is 4 sigma
+        return mixed

@@ -38,6 +38,10 @@ class Rounding:
         """One factor of the terms of a sum of `count` terms, or that sum, with the error of summing."""
         return values
 
+    def least_share(self, point: Point) -> float:
+        """The share of a running sum below which a term may be lost, if the sum is narrower than float32."""
+        return 0.0
+
     def positive_sum(self, terms: Array) -> Array:
         """The sum over the last axis, which is kept."""
         total: Array = terms.sum(axis=-1, keepdims=True)
@@ -114,6 +118,10 @@ class Noise(Rounding):
 
     def terms(self, point: Point, values: Array, count: int) -> Array:
         return self._jitter(values, self._summing(point, count))
+
+    def least_share(self, point: Point) -> float:
+        number_format = self.precision.at(point)
+        return 2.0**-number_format.bits if isinstance(number_format, Format) and number_format != FLOAT32 else 0.0
 
     def positive_sum(self, terms: Array) -> Array:
         total = super().positive_sum(terms)

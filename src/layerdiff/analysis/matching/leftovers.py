@@ -8,8 +8,9 @@ from typing import Literal
 import numpy as np
 
 from layerdiff.analysis.matching.course import Course
+from layerdiff.analysis.matching.layouts import Layout
 from layerdiff.analysis.matching.lookalikes import Lookalikes, copies
-from layerdiff.analysis.matching.series import Stray
+from layerdiff.analysis.matching.series import Series, Stray
 from layerdiff.analysis.matching.views import View
 from layerdiff.graph.node import Node
 
@@ -90,11 +91,11 @@ def explain_leftovers(
 
 def _unpaired_columns(course: Course, unchecked: Sequence[Node]) -> dict[Stray, Leftover]:
     """The fused tensors of which only a part has a node."""
-    parts = defaultdict(list)
+    parts: dict[Series, list[tuple[Node, Layout]]] = defaultdict(list)
     for name, pair in course.pairs.items():
         for view in pair.views:
             parts[view.series] += [(course.graph[name], view.layout)] * view.layout.fused
-    found = {}
+    found: dict[Stray, Leftover] = {}
     for series, held in parts.items():
         if held and sum(layout.width for _, layout in held) < held[0][1].total:
             guess = next((node.name for node in unchecked if node.inputs == held[0][0].inputs), "")
