@@ -14,7 +14,6 @@ import pytest
 import layerdiff
 from engines import gguf_edits, gguf_files, other_architectures
 from engines.tiny_tokenizer import with_tokenizer
-from layerdiff.analysis.check import check_trace
 from layerdiff.capturing.llama_cpp.builds import find_build
 from layerdiff.dialects import translate
 from layerdiff.errors import InputError
@@ -165,7 +164,7 @@ def test_a_crash_leaves_a_partial_trace_and_says_where(engine, gguf_file, plant)
 def test_other_logits_without_capture_are_judged(engine, gguf_file, plant, tmp_path, fault, verdict):
     plant(fault)
     trace, model = captured(engine, gguf_file("llama"), tmp_path, flash_attention=True)
-    assert check_trace(trace, model).verdict == "agrees"
+    assert layerdiff.check(trace, model).verdict == "agrees"
     assert "other logits" in translate(trace, model).notes[-1]
     report = layerdiff.check(trace, model)
     assert report.verdict == verdict, report
@@ -176,7 +175,7 @@ def test_other_logits_without_capture_are_judged(engine, gguf_file, plant, tmp_p
 def test_a_trace_that_stops_anywhere_blames_nothing(engine, gguf_file, tmp_path, name):
     trace, model = captured(engine, gguf_file(name), tmp_path, flash_attention=False, length=4)
     for stop in range(6, 36):
-        assert not check_trace(replace(trace, records=trace.records[:stop], calls=trace.calls[:1]), model).findings
+        assert not layerdiff.check(replace(trace, records=trace.records[:stop], calls=trace.calls[:1]), model).findings
 
 
 def test_nodes_are_found_without_their_names(engine, gguf_file, tmp_path):

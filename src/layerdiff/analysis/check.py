@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -68,11 +68,6 @@ class _FirstLook(NamedTuple):
     capture: SideResult
     replay: Replay
     results: dict[str, Comparison]
-
-
-def check_trace(trace: Trace, model: Model, **options: Any) -> Report:
-    """The report of `examine`."""
-    return examine(trace, model, **options).report
 
 
 def examine(

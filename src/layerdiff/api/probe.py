@@ -3,28 +3,23 @@
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
 from layerdiff.analysis.allowing import allow as allow_faults
-from layerdiff.analysis.allowing import read_allowed
 from layerdiff.analysis.detail import measure_detail
 from layerdiff.analysis.probe.reference import usual_precision
 from layerdiff.analysis.probe.stages import probe_server
 from layerdiff.analysis.probe.subject import Subject
 from layerdiff.analysis.provenance import fingerprint
-from layerdiff.analysis.record.baseline import with_baseline
-from layerdiff.api.user_faults import load_fault_files
+from layerdiff.api.judging import Baseline, Judging
 from layerdiff.errors import InputError
-from layerdiff.finding import Report
 from layerdiff.inputs.default import DEFAULT_LENGTH, default_run
 from layerdiff.models.files import open_files
 from layerdiff.models.model import ModelSource, load_model
 from layerdiff.models.tokenizer import find_tokenizer
-from layerdiff.numerics.formats import format_named
 from layerdiff.progress import Progress, silent
-from layerdiff.report.files import ReportPaths, check_report_paths, needs_detail, read_report
+from layerdiff.report.files import ReportPaths, needs_detail
 from layerdiff.report.provenance import stamp
 from layerdiff.report.result import Result
 from layerdiff.servers.discovery import connect
@@ -47,7 +42,7 @@ def probe(
     trust_remote_code: bool = False,
     faults: Iterable[str | os.PathLike[str]] = (),
     allow: str | Iterable[str] = (),
-    baseline: str | os.PathLike[str] | Report | None = None,
+    baseline: Baseline = None,
     note: str | None = None,
     report: ReportPaths = None,
     detail: bool = False,
@@ -58,13 +53,8 @@ def probe(
     The arguments are the options of `layerdiff probe`. An API key is read from LAYERDIFF_API_KEY.
     Raises InputError on bad input, and where the server cannot be reached or understood.
     """
-    paths = check_report_paths(report)
-    allowed = read_allowed(allow)
-    earlier = baseline if baseline is None or isinstance(baseline, Report) else read_report(baseline)
-    _check_numbers(length, budget, timeout, seed)
-    if precision is not None:
-        format_named(precision)
-    load_fault_files(faults)
+    judging = Judging(report, allow, baseline, faults, precision, budget)
+    _check_numbers(length, timeout, seed)
     progress("Opening the model", 0)
     loaded = load_model(model, original=original, trust_remote_code=trust_remote_code)
     if original is not None:
@@ -93,21 +83,15 @@ def probe(
 
         found = with_conversion(found, loaded, os.fspath(original), default_run(loaded), None, progress)
         found.compared = ["conversion", *found.compared]
-    found = allow_faults(found, allowed, probed.conclusive)
-    if probed.examination and (detail or needs_detail(paths)):
+    found = allow_faults(found, judging.allowed, probed.conclusive)
+    if probed.examination and (detail or needs_detail(judging.paths)):
         found.detail = measure_detail(probed.examination, loaded, progress)
-    if earlier is not None:
-        found = with_baseline(found, earlier, "the baseline" if baseline is earlier else str(baseline))
-    result = Result.of(replace(found, provenance=provenance))
-    result.save(paths)
-    return result
+    return judging.deliver(found, provenance)
 
 
-def _check_numbers(length: int | None, budget: float | None, timeout: float, seed: int | None) -> None:
+def _check_numbers(length: int | None, timeout: float, seed: int | None) -> None:
     if length is not None and not 0 < length <= _LONGEST:
         raise InputError(f"--length is {length}. Ask for 1 to {_LONGEST} tokens.")
-    if budget is not None and not budget >= 0:
-        raise InputError(f"--budget is {budget}. Give a number of seconds.")
     if not 0 < timeout < math.inf:
         raise InputError(f"--timeout is {timeout}. Give a number of seconds above 0.")
     if seed is not None and seed < 0:
