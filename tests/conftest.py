@@ -2,14 +2,20 @@
 
 import functools
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 
 from engines import other_architectures, tiny_models
 from layerdiff.cli import main
 from layerdiff.models.files import open_files
+
+# Triton reads this when it is imported, which transformers may do before any test of the kernels.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import layerdiff
-import without_gpu  # noqa: F401 (it must come before the kernels)
 from engines import gguf_files, random_blocks, tiny_models
 from layerdiff.engine.cuda import attention, program
 from layerdiff.engine.cuda.backend import lower_for_card

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-import without_gpu  # noqa: F401 (it must come before the kernels)
 from engines import random_blocks
 from layerdiff.engine.cuda.functions import ACTIVATIONS, Scaling
 from layerdiff.engine.cuda.launching import constant

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import layerdiff
-import without_gpu  # noqa: F401 (it must come before the kernels)
 from engines import tiny_models
 from engines.planted import FAULTS
 from layerdiff.analysis.causes.candidates import list_suspects

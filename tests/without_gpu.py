@@ -1,12 +1,6 @@
 """Runs the CUDA code on the CPU's tensors: its kernels are interpreted, or compiled for a GPU and never started."""
 
-import os
-
 import torch
-
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # which Triton reads when it is imported
-
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, interpreter
 from triton.runtime.jit import JITFunction

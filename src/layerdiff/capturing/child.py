@@ -4,8 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 _GRACE = 2.0  # seconds in which a launcher such as torchrun or docker can stop its workers
@@ -14,7 +15,30 @@ _GRACE = 2.0  # seconds in which a launcher such as torchrun or docker can stop 
 @contextmanager
 def running(arguments: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
     """Runs the block beside the process, then waits for it. `options` are those of `subprocess.Popen`."""
-    with subprocess.Popen(arguments, start_new_session=True, **options) as process:
+    with ExitStack() as stack:
+        with _signals_put_off():  # one that came between the start and the guard would leave the process running
+            process = stack.enter_context(_guarded(subprocess.Popen(arguments, start_new_session=True, **options)))
+        yield process
+
+
+@contextmanager
+def _signals_put_off() -> Iterator[None]:
+    caught: list[int] = []
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    handled = [each for each in signal.valid_signals() if in_main_thread and callable(signal.getsignal(each))]
+    handlers = {each: signal.signal(each, lambda number, _: caught.append(number)) for each in handled}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in caught:
+            signal.raise_signal(number)
+
+
+@contextmanager
+def _guarded(process: subprocess.Popen[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+    with process:
         try:
             yield process
             process.wait()
