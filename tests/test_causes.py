@@ -155,6 +155,13 @@ def test_zeros_at_the_end_of_the_model_name_no_cause(tiny_model):
     assert (finding.causes, finding.shape) == ([], "zeros; at every position")
 
 
+def test_the_other_layout_of_q_and_k_is_no_fault_beside_one_in_their_weights(tiny_model):
+    folder, fault = tiny_model("mistral"), FAULTS["block_scale_sign_lost"]
+    file = model_file(fault, folder)
+    (finding,) = check(run_engine(folder, fault, model=file), file).findings
+    assert [cause.id for cause in finding.causes] == ["dequantization.scale"]
+
+
 def test_an_unknown_fault_is_described_and_not_named(tiny_model):
     dump = run_engine(tiny_model("qwen2"))
     trace = {name: dump[name] for name in ("tokens", "steps", "layers.0.q", "layers.0.q_rope")}

@@ -224,14 +224,19 @@ def _investigate(
     witnesses = layout_witnesses(replay, {name for name, each in results.items() if each.fails})
     changes = other_rope_layout(replay.graph) if witnesses else {}
     plain = None if changes and fits_better(replay, changes, witnesses) else under({})
-    if plain and not (changes and set(witnesses) <= set(plain.unexplained)):
+    if plain and not (changes and _may_hide_layout(plain, witnesses)):
         return plain
-    # A fault in the projections themselves hides their layout until it is found.
     other = under(changes)
-    if plain and len(other.failing) >= len(plain.failing):
+    if plain and (len(other.failing), len(other.solved)) >= (len(plain.failing), len(plain.solved)):
         return plain
     notes.append(OTHER_LAYOUT)
     return other
+
+
+def _may_hide_layout(investigation: Investigation, witnesses: list[str]) -> bool:
+    """A fault in the projections themselves hides their layout, which then looks like one more fault, or like none."""
+    reordered = any(each.suspect.fault.id == "weight_layout.permuted_by_head" for each in investigation.solved)
+    return reordered or not set(witnesses).isdisjoint(investigation.unexplained)
 
 
 def _diagnose(investigation: Investigation, notes: list[str], doubts: list[str], progress: Progress) -> list[Finding]:
