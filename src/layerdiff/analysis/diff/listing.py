@@ -12,7 +12,7 @@ from layerdiff.report.trace_results import Listing, TensorSummary
 from layerdiff.trace.node_names import execution_key
 from layerdiff.trace.trace import Record, Trace
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 16  # small enough to stay in the cache as float64
 
 
 def list_trace(trace: Trace) -> Listing:
@@ -54,12 +54,16 @@ def _summary(records: Sequence[Record], node: str | None, same_as: str | None) -
         read = record.ranges()
         for start in range(0, record.size, _BLOCK):
             values = read(start, start + _BLOCK)
-            summary.nan += int(np.isnan(values).sum())
-            summary.infinite += int(np.isinf(values).sum())
-            values = values[np.isfinite(values)].astype(np.float64)
-            summary.beyond_float16 += int((np.abs(values) > FLOAT16.largest).sum()) if "float" in record.type else 0
+            extremes = np.array([values.min(), values.max()], np.float64)
+            if not np.abs(extremes).max() <= FLOAT16.largest:
+                summary.nan += int(np.isnan(values).sum())
+                summary.infinite += int(np.isinf(values).sum())
+                values = values[np.isfinite(values)]
+                summary.beyond_float16 += int((np.abs(values) > FLOAT16.largest).sum()) * ("float" in record.type)
+                extremes = np.array([values.min(), values.max()] if len(values) else [], np.float64)
+            values = values.astype(np.float64)
             count, total, squares = count + len(values), total + float(values.sum()), squares + float(values @ values)
-            bounds += [float(values.min()), float(values.max())] if len(values) else []
+            bounds += extremes.tolist()
     if count:
         summary.min, summary.max, summary.mean = min(bounds), max(bounds), total / count
         summary.std = math.sqrt(max(squares / count - summary.mean**2, 0))

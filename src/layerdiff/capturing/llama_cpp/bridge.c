@@ -5,6 +5,7 @@
 // Standard output gets one line after each call. Status 2 means that llama.cpp refused the model or the settings.
 
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,7 +60,19 @@ static const char *setting(const char *key) {
 
 static int number(const char *key, int fallback) { return setting(key) ? atoi(setting(key)) : fallback; }
 
-// Writing. An index line follows its data, and neither waits in a buffer, so a crash loses nothing.
+// Writing. Two system calls for each node would cost a third of a small model's run, so both files are buffered, and
+// flushed after each forward call and when llama.cpp crashes.
+
+static char data_buffer[1 << 18], index_buffer[1 << 20];
+static Trace *open_trace;
+
+static bool flushed(Trace *trace) { return !fflush(trace->data) && !fflush(trace->index); }
+
+static void on_crash(int number) {
+    signal(number, SIG_DFL);
+    flushed(open_trace);
+    raise(number);
+}
 
 static void write_string(FILE *file, const char *text) {
     fputc('"', file);
@@ -68,7 +81,7 @@ static void write_string(FILE *file, const char *text) {
 }
 
 static void end_line(Trace *trace) {
-    if (fputs("}\n", trace->index) < 0 || fflush(trace->index)) stop(CANNOT_WRITE, "the index could not be written");
+    if (fputs("}\n", trace->index) < 0) stop(CANNOT_WRITE, "the index could not be written");
 }
 
 // Leaves the index line open for attributes. `sizes` is fastest first, as in ggml.
@@ -265,12 +278,14 @@ static void run(struct llama_model *model, const Input *input, Trace *trace, boo
             fputc(']', trace->index);
             end_line(trace);
         }
+        if (!flushed(trace)) stop(CANNOT_WRITE, "the trace could not be written");
         if (llama_decode(context, batch)) stop(FAILED, "llama_decode failed");
         if (!captured) record_logits(trace, context, setting("uncaptured"), outputs);
         trace->first += count;
         puts(captured ? "captured" : "uncaptured");
         fflush(stdout);
     }
+    if (!flushed(trace)) stop(CANNOT_WRITE, "the trace could not be written");
     llama_batch_free(batch);
     llama_free(context);
 }
@@ -286,7 +301,11 @@ int main(int count, char **values) {
     Input input = read_input();
     Trace trace = {.index = fopen(setting("index"), "ab"), .data = fopen(setting("data"), "wb")};
     if (!trace.index || !trace.data) stop(CANNOT_WRITE, "the trace could not be opened");
-    setvbuf(trace.data, NULL, _IONBF, 0);
+    setvbuf(trace.data, data_buffer, _IOFBF, sizeof data_buffer);
+    setvbuf(trace.index, index_buffer, _IOFBF, sizeof index_buffer);
+    open_trace = &trace;
+    const int crashes[] = {SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE};
+    for (size_t each = 0; each < sizeof crashes / sizeof *crashes; each++) signal(crashes[each], on_crash);
 
     llama_log_set(log_errors, NULL);
     // A build with loadable backends registers none by itself.
