@@ -44,7 +44,7 @@ class _Cursor:
     def strings(self, count: int) -> list[str]:
         self._allow(count)
         data, position, strings = self.data, self.position, []
-        end = min(len(data), limits.HEADER_BYTES.most)
+        end = len(data)
         for _ in range(count):
             start = position + 8
             position = start + _LENGTH.unpack_from(data, position)[0]
@@ -92,11 +92,13 @@ def _read_one(path: Path) -> GgufFile:
     with parsing(path, "a GGUF file", "Copy or download it again."), path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise ValueError("it does not start with GGUF; a model is such a file, a folder or a Hugging Face id")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _parse(_Cursor(data, path), path)
+        size = path.stat().st_size
+        # The header alone: the whole file may exceed a cap on the address space.
+        with mmap.mmap(file.fileno(), min(size, limits.HEADER_BYTES.most), access=mmap.ACCESS_READ) as data:
+            return _parse(_Cursor(data, path), path, size)
 
 
-def _parse(cursor: _Cursor, path: Path) -> GgufFile:
+def _parse(cursor: _Cursor, path: Path, file_size: int) -> GgufFile:
     _, version = cursor.numbers("I", 2)
     if version not in (2, 3):
         raise InputError(f"{path} has GGUF version {version}. Convert it to little-endian version 3.")
@@ -127,6 +129,6 @@ def _parse(cursor: _Cursor, path: Path) -> GgufFile:
             raise ValueError(f"it has two tensors called {name!r}")
         size = math.prod(shape) // block * block_size
         tensors[name] = StoredTensor(name, _PLAIN.get(kind.name, kind.name), shape, path, start + offset, size, block)
-        tensors[name].check_bounds(len(cursor.data))
-    check_disjoint((tensor.size for tensor in tensors.values()), len(cursor.data))
+        tensors[name].check_bounds(file_size)
+    check_disjoint((tensor.size for tensor in tensors.values()), file_size)
     return GgufFile(metadata, tensors)
