@@ -96,6 +96,7 @@ def _stored_type(name, values, wanted):
 
 def _add_settings(writer, model, type_name):
     writer.add_type("model")
+    writer.add_vocab_size(model.vocabulary)
     writer.add_block_count(model.layers)
     writer.add_context_length(model.context)
     writer.add_embedding_length(model.width)
@@ -112,7 +113,6 @@ def _add_settings(writer, model, type_name):
     if model.family != "qwen2":
         writer.add_key_length(model.head_size)
         writer.add_value_length(model.head_size)
-    writer.add_vocab_size(model.vocabulary)
     if model.family in ("llama", "mistral", "mixtral"):
         writer.add_rope_dimension_count(model.head_size)
     if model.window:  # Mistral files in the wild often lack this key, but without it the file is another model

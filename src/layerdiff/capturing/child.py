@@ -30,8 +30,8 @@ def _signals_put_off() -> Iterator[None]:
     try:
         yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
         for number in caught:
             signal.raise_signal(number)
 
