@@ -14,6 +14,7 @@ import pytest
 import layerdiff
 from engines import gguf_edits, gguf_files, other_architectures
 from engines.tiny_tokenizer import with_tokenizer
+from layerdiff.analysis.check import examine
 from layerdiff.capturing.llama_cpp.builds import find_build
 from layerdiff.dialects import translate
 from layerdiff.errors import InputError
@@ -164,7 +165,7 @@ def test_a_crash_leaves_a_partial_trace_and_says_where(engine, gguf_file, plant)
 def test_other_logits_without_capture_are_judged(engine, gguf_file, plant, tmp_path, fault, verdict):
     plant(fault)
     trace, model = captured(engine, gguf_file("llama"), tmp_path, flash_attention=True)
-    assert layerdiff.check(trace, model).verdict == "agrees"
+    assert examine(trace, model).report.verdict == "agrees"
     assert "other logits" in translate(trace, model).notes[-1]
     report = layerdiff.check(trace, model)
     assert report.verdict == verdict, report
