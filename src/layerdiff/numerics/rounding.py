@@ -98,7 +98,8 @@ class Noise(Rounding):
             return self._quantise(values, number_format)
         if point in _CASTS and number_format == self.precision.working:
             return values
-        noisy = self._jitter(values, number_format.spread, number_format.shrink)
+        sides = 2 if point in ("query", "probability") else 1  # a captured cache is cut only as the product reads it
+        noisy = self._jitter(values, number_format.spread, sides * number_format.shrink)
         if point == "table":  # a GPU's fast sine is off by as much near zero as anywhere else
             noisy += np.sign(noisy - values) * np.float32(_FAST_SINE_ERROR)
         return noisy
