@@ -9,6 +9,7 @@ from transformers.models.llama import modeling_llama
 import layerdiff
 from engines import gguf_files, tiny_models
 from layerdiff import InputError, capture_model, read_trace
+from layerdiff.capturing.transformers import stock
 
 IDS = torch.randint(3, 512, (1, 29), generator=torch.Generator().manual_seed(0))
 
@@ -79,6 +80,42 @@ def test_generate(name, options, calls, tiny_model, tmp_path):
     report = layerdiff.check(tmp_path, tiny_model(name))
     assert (report.verdict, report.calls, report.tokens) == ("agrees", calls, ids[0, :-1].tolist()), report
     assert len(report.nodes) == len(layerdiff.load_model(tiny_model(name)).graph.nodes)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3"])
+def test_as_many_tokens_as_heads(name, count, tiny_model, tmp_path):
+    model = load(tiny_model(name))
+    with capture_model(model, tmp_path):
+        model(IDS[:, :count])
+    assert layerdiff.check(tmp_path, tiny_model(name)).verdict == "agrees"
+
+
+def copied_and_borrowed(model, folder, monkeypatch):
+    """The records of one generation as a CPU keeps them and as a GPU does, each with the number of copies made."""
+    clone, copies, results = torch.Tensor.clone, [], []
+    monkeypatch.setattr(torch.Tensor, "clone", lambda *given, **options: copies.append(0) or clone(*given, **options))
+    for costly in (False, True):
+        monkeypatch.setattr(stock, "copies_are_costly", lambda layer, costly=costly: costly)
+        copies.clear()
+        with capture_model(model, folder), torch.inference_mode():
+            generate(model)
+        results.append(([(each.name, each.load().tobytes()) for each in read_trace(folder).records], len(copies)))
+    return results
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral", "gemma3", "phi3", "qwen3_moe"])
+def test_stock_layers_give_the_same_trace_with_fewer_copies(name, tiny_model, tmp_path, monkeypatch):
+    (copied, many), (borrowed, few) = copied_and_borrowed(load(tiny_model(name), "sdpa"), tmp_path, monkeypatch)
+    assert borrowed == copied
+    assert few < 0.7 * many
+
+
+def test_layers_that_only_look_stock_are_copied(tiny_model, tmp_path, monkeypatch):
+    silu = torch.nn.functional.silu
+    monkeypatch.setattr(torch.nn.functional, "silu", lambda values, inplace=False: silu(values, inplace=True))
+    copied, borrowed = copied_and_borrowed(load(tiny_model("llama"), "sdpa"), tmp_path, monkeypatch)
+    assert borrowed == copied
 
 
 def test_chosen_logits_keep_their_positions(tiny_model, tmp_path):

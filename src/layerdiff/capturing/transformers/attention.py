@@ -1,7 +1,7 @@
 """Watches the inside of attention, where no module's output shows. It computes nothing in the model's place."""
 
+import re
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,47 +11,51 @@ from torch.overrides import TorchFunctionMode
 
 from layerdiff.capturing.transformers.session import Session
 
-_FUSED = ("sdpa", "flash", "flex")
+_FUSED = re.compile("sdpa|flash|flex")
 _MASKED = -1000.0
 _ADDS = {"add", "add_", "__add__", "__iadd__", "__radd__"}
 _FILLS = {"masked_fill", "masked_fill_", "where"}
 
 
 def watch_attention(
-    session: Session, rotary: bool, inputs: tuple[Tensor, Tensor, Tensor], mask: Any, attend: Callable[[], Any]
+    session: Session,
+    rotary: bool,
+    attend: Callable[..., Any],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    /,
+    *rest: Any,
+    **options: Any,
 ) -> Any:
-    """Run `attend`, whose queries, keys and values are `[batch, heads, rows, size]`, and return its result."""
-    query, key, value = inputs
+    """Call `attend` with what follows it. Queries, keys and values are `[batch, heads, rows, size]`."""
+    hold, count, rows = session.holding.hold, session.count, key.shape[2]
     if rotary:
-        session.hold("q_rope", by_token(query))
+        hold("q_rope", query)
     # A static cache has spare rows at its end. Any other ends with this call's rows, and may have dropped early ones.
-    static = getattr(session.cache, "is_compileable", False)
-    used = min(key.shape[2], session.stop) if static else key.shape[2]
-    if used >= session.count:
-        own_keys, own_values = by_token(key), by_token(value)
-        if key.shape[2] > session.count:
-            own_keys, own_values = (each[:, used - session.count : used] for each in (own_keys, own_values))
+    used = session.stop if rows > session.stop and getattr(session.cache, "is_compileable", False) else rows
+    if used >= count:
+        own_keys, own_values = key, value
+        if rows > count:
+            own_keys, own_values = key.narrow(2, used - count, count), value.narrow(2, used - count, count)
         if rotary:  # where a cache is in use, this was seen on its way in
-            session.hold("k_rope", own_keys, replace=False)
-        session.hold("k_cache", own_keys)
-        session.hold("v_cache", own_values)
-    shape = (*query.shape[:3], key.shape[2])
+            hold("k_rope", own_keys, replace=False)
+        hold("k_cache", own_keys)
+        hold("v_cache", own_values)
+    shape = (*query.shape[:3], rows)
 
     def hold_by_key(role: str, values: Tensor) -> None:
         if used <= session.stop:  # otherwise no position belongs to each column
-            session.hold(role, values[..., :used].squeeze(0))
+            hold(role, values[..., :used].squeeze(0))
 
-    fused = any(name in session.attention for name in _FUSED)
-    with nullcontext() if fused else _ScoreWatcher(shape, mask, partial(hold_by_key, "scores")):
-        result = attend()
+    if _FUSED.search(session.attention):
+        result = attend(query, key, value, *rest, **options)
+    else:
+        with _ScoreWatcher(shape, rest[0] if rest else None, partial(hold_by_key, "scores")):
+            result = attend(query, key, value, *rest, **options)
     if isinstance(result, tuple) and isinstance(result[-1], Tensor) and result[-1].shape == shape and len(result) > 1:
         hold_by_key("probs", result[-1])
     return result
-
-
-def by_token(values: Tensor) -> Tensor:
-    """`[batch, heads, tokens, size]` as a view `[batch, tokens, heads, size]`."""
-    return values.transpose(1, 2)
 
 
 class _ScoreWatcher(TorchFunctionMode):

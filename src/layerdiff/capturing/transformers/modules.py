@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from layerdiff.capturing.transformers.holding import Arrangement
 from layerdiff.capturing.transformers.session import Session
 from layerdiff.models.traced.loading import cache_of
 from layerdiff.models.traced.network import has_boundaries, main_tensor
@@ -20,7 +21,7 @@ from layerdiff.models.traced.network import has_boundaries, main_tensor
 @contextmanager
 def recording_modules(whole: Any, path: Path) -> Iterator[Session]:
     """Its hooks run after any of the user's, and so see what the model goes on with."""
-    with closing(Session(whole, path, engine="torch_modules")) as session, ExitStack() as undo:
+    with closing(Session(whole, path, Arrangement(), engine="torch_modules")) as session, ExitStack() as undo:
         watcher = _Watcher(session, whole)
         for name, module in whole.named_modules():
             if has_boundaries(name, module):

@@ -7,44 +7,32 @@ import torch
 import transformers
 from torch import Tensor
 
+from layerdiff.capturing.transformers.holding import Arrangement, Holding
 from layerdiff.errors import InputError
 from layerdiff.trace.recorder import Recorder
 
 # Small tensors are written in batches. Between matmuls, which empty the processor's caches, each write costs far more.
 _BATCH_BYTES = 1 << 20
-# The caller may get these, and a cache is written to again.
-_ALWAYS_COPIED = {"k_cache", "v_cache", "probs", "out"}
 
 
 class Session:
-    def __init__(self, model: Any, path: Path, engine: str = "transformers") -> None:
-        self.path, self._engine = path, engine
+    def __init__(self, model: Any, path: Path, arrangement: Arrangement, engine: str = "transformers") -> None:
+        self.path, self._arrangement, self._engine = path, arrangement, engine
         self._dtype = model.dtype
         self.attention = str(model.config._attn_implementation)
         self.recorder = self._open()
         self.start = self.stop = 0
         """The positions of the current call."""
-        self.layer: int | None = None
-        self.past_attention = False
-        """Whether the current layer has finished its attention."""
-        self.borrowing = False
-        """Whether the current layer is known to leave its tensors alone, so that they need no copy."""
+        self.holding = Holding()
         self.cache: Any = None
         self.batch, self.batched = 1, False
         """The number of rows of the batch, and whether there is anything but one unpadded sequence."""
         self._cached = 0
         self._cached_rows: list[str] = []
-        self._held: dict[str, Tensor] = {}
-        self._held_bytes = 0
 
     @property
     def count(self) -> int:
         return self.stop - self.start
-
-    @property
-    def rows(self) -> int:
-        """The call's tokens in all its sequences, padding included."""
-        return self.batch * self.count
 
     def begin_call(self, given: dict[str, Any], cache: Any) -> None:
         """`given` are the call's arguments by name."""
@@ -52,6 +40,7 @@ class Session:
         if ids is None:
             raise InputError("The model was called with no input_ids, so nothing can be replayed. Pass token ids.")
         self.flush()
+        self.holding.begin_call()
         cached = _length(cache)
         # The cache's own count may be the fault, so it is only asked whether it changed since the last call.
         continues = cache is not None and cached == self._cached and (cached > 0 or cache is self.cache)
@@ -96,31 +85,15 @@ class Session:
         positions = [every[index] for index in kept.tolist()] if isinstance(kept, Tensor) else every[-len(rows) :]
         self.recorder.record("logits", rows, positions=None if positions == every else positions)
 
-    def hold(self, role: str, values: Tensor, *, replace: bool = True) -> None:
-        """Keep a copy, tokens first: of a module that runs twice, the last result is the one that counts."""
-        name = role if self.layer is None else f"layers.{self.layer}.{role}"
-        if replace or name not in self._held:
-            if self.borrowing and role not in _ALWAYS_COPIED:
-                self._held[name] = values
-                self._held_bytes += values.nbytes
-                return
-            plain = values.detach() if values.requires_grad else values
-            self._held[name] = plain.clone(memory_format=torch.contiguous_format)
-            self._held_bytes += values.nbytes
-
     def end_layer(self) -> None:
-        self.layer, self.borrowing = None, False
-        if self._held_bytes > _BATCH_BYTES:
+        self.holding.end_layer()
+        if self.holding.size > _BATCH_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        held, size, count = self._held, self._held_bytes, self.rows
-        self._held, self._held_bytes = {}, 0
+        size, held = self.holding.size, self.holding.release()
         if held:
-            rows = (
-                (name, values if name.endswith(("scores", "probs")) else values.reshape(count, -1))
-                for name, values in held.items()
-            )
+            rows = self._arrangement.as_rows(held, self.batch, self.count)
             self.recorder.record_copies(rows, size, next(iter(held.values())).device)
 
     def close(self) -> None:
