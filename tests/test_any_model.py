@@ -12,8 +12,8 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import layerdiff
+from engines import gguf_files, remote_model
 from engines import other_architectures as others
-from engines import remote_model
 from layerdiff.errors import InputError
 
 # For each: what is spoilt, how, and the nodes and the kind of cause that the report must give.
@@ -269,6 +269,37 @@ def test_a_damaged_matrix_is_the_files_fault(other_model, tmp_path):
     assert healthy.verdict == "agrees"
     tensors = load_file(folder / "model.safetensors")
     tensors[name][40:42] = 0
+    tensors["model.layers.3.mlp.gate_proj.weight"][:] = 0
+    tensors["model.layers.1.self_attn.o_proj.weight"] *= 3
     save_file(tensors, folder / "model.safetensors")
     report = layerdiff.audit(others.convert(folder, tmp_path / "bad.gguf", "Q4_0"), other_model("granite"))
-    assert [(each.source, each.nodes) for each in report.findings] == [("file", ["layers.2.ffn_up"])]
+    found = [(each.source, *each.nodes, *(cause.id for cause in each.causes)) for each in report.findings]
+    assert found == [("file", "layers.2.ffn_up"), ("file", "layers.3.ffn_gate", "weight_source.zeros")]
+    assert report.gaps[0].startswith("model.layers.1.self_attn.o_proj.weight: not found")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "verdict", "words"),
+    [
+        ("olmo2", {"use_cache": False}, "agrees", "No weight loses anything"),
+        ("olmo2", {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}}, "diverges", "RoPE base is 77"),
+        ("olmo2", {"max_position_embeddings": 999}, "inconclusive", "max_position_embeddings is 999"),
+        ("deepseek_v3", {"routed_scaling_factor": 7.0}, "diverges", "routed_scaling_factor is 7.0, not 2.5"),
+    ],
+)
+def test_an_audit_passes_no_setting_that_differs(name, changes, verdict, words, other_model, tmp_path):
+    report = layerdiff.audit(with_config(other_model(name), tmp_path / "model", **changes), other_model(name))
+    assert (report.verdict, words in str(report)) == (verdict, True), report
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [
+        ({"model_type": "smollm3", "no_rope_layers": [1] * 4, "pad_token_id": 0}, "agrees"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e5, "factor": 2.0}}, "inconclusive"),
+    ],
+)
+def test_a_traced_original_of_a_file_with_a_built_in_graph(changes, verdict, tiny_model, tmp_path):
+    converted = gguf_files.convert(tiny_model("llama"), tmp_path / "model.gguf", "Q8_0")
+    report = layerdiff.audit(converted, with_config(tiny_model("llama"), tmp_path / "model", **changes))
+    assert report.verdict == verdict, report

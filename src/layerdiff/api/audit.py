@@ -64,7 +64,7 @@ def with_conversion(
         found = audit_conversion(model, source, run, True, cluster, progress)
     return replace(
         report,
-        verdict="diverges" if found.findings else report.verdict,
+        verdict=max(report.verdict, found.verdict, key=("agrees", "inconclusive", "diverges").index),
         summary=f"{report.summary} · {found.summary}",
         findings=found.findings + report.findings,
         notes=found.notes + report.notes,

@@ -79,6 +79,11 @@ _INERT_STARTS = ("_", "summary_", "unsloth")
 _INERT_ENDS = ("_token_id", "_pdrop", "_dropout", "_version")
 
 
+def is_inert(key: str) -> bool:
+    """Whether a setting is known to leave the forward pass alone."""
+    return key in _INERT or key.startswith(_INERT_STARTS) or key.endswith(_INERT_ENDS)
+
+
 class UnsupportedSetting(InputError):
     def __init__(self, origin: str, setting: str) -> None:
         super().__init__(
@@ -133,6 +138,5 @@ class Config:
     def refuse_unread(self) -> None:
         """A setting that is neither read nor known to be inert could change the maths, unless it is switched off."""
         for key, value in self.values.items():
-            inert = key in _INERT or key.startswith(_INERT_STARTS) or key.endswith(_INERT_ENDS)
-            if not inert and key not in self._read and value not in (None, False, {}, []):
+            if not is_inert(key) and key not in self._read and value not in (None, False, {}, []):
                 raise self.refusal(key)

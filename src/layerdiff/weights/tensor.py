@@ -62,6 +62,14 @@ class StoredTensor:
         return self.decode(self.raw(start, stop))
 
 
+def quantisation_spread(bits: float) -> float:
+    """The typical relative error of a block type with this many bits for each weight.
+
+    Each bit halves it. No quantiser beats 2^-bits on normal values, and ggml's come within 1.4 to 2.5 times that.
+    """
+    return float(2 * 2**-bits)
+
+
 def plain_size(type_name: str, shape: tuple[int, ...]) -> int:
     """The bytes that a tensor of an unquantised type takes."""
     return math.prod(shape) * np.dtype(STORAGE[type_name]).itemsize

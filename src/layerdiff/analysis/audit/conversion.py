@@ -6,11 +6,14 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from layerdiff.analysis.audit.findings import file_finding, read_off
 from layerdiff.analysis.audit.pairing import Pair, are_related, pair_tensors
 from layerdiff.analysis.audit.settings import compare_settings
 from layerdiff.analysis.audit.tensors import Comparison
 from layerdiff.analysis.audit.tokens import compare_tokenizers
+from layerdiff.analysis.audit.traced_settings import differing_settings, doubts, unlike_roles
 from layerdiff.analysis.audit.weights import WeightAudit, compare_pairs
 from layerdiff.analysis.impact import impact_of
 from layerdiff.analysis.workers import run_tasks
@@ -26,12 +29,19 @@ from layerdiff.report.text import counted, figure
 
 _MOST_TOKENS = 256
 _LOSSIEST = 3
+_OTHER_LOGITS = 0.01  # relative; float32 sums in another order stay far below it
 
 
 def audit_conversion(
     converted: Model, original: Model, run: Run, runnable: bool, cluster: str | None, progress: Progress
 ) -> Report:
     """`runnable` says whether the converted weights fit their own config."""
+    run, traced = _shared_part(run, converted, original), [each for each in (converted, original) if each.traced]
+    if traced and cluster:
+        raise InputError(
+            f"transformers is the reference for {traced[0].name}, and runs only here. Leave out --cluster."
+        )
+    converted, original = converted.for_length(len(run)), original.for_length(len(run))
     pairs = pair_tensors(converted, original)
     if not are_related(pairs):
         raise InputError(
@@ -40,28 +50,31 @@ def audit_conversion(
         )
     progress("Comparing the tokenizers", 0)
     tokens = compare_tokenizers(converted, original)
-    settings = compare_settings(converted, original)
+    settings = compare_settings(converted, original, max(len(run), 1) if traced else None)
     weights = WeightAudit(converted, original, pairs)
-    run = _shared_part(run, converted, original)
-    runs = runnable and len(run) > 0 and converted.graph.nodes.keys() == original.graph.nodes.keys()
-    logits = _measure(weights, run if runs else None, cluster, progress)
-    findings = [*settings, *_short_tables(converted, original), *weights.findings(), *tokens.findings]
+    same_nodes = converted.graph.nodes.keys() == original.graph.nodes.keys()
+    logits = _measure(weights, run if runnable and len(run) and (same_nodes or traced) else None, cluster, progress)
+    faults = [*settings, *_short_tables(converted, original), *weights.findings()]
+    if logits and not faults and _is_lossless(weights.compared) and not unlike_roles(converted, original):
+        faults += _other_logits(*logits, differing_settings(converted, original))
+    findings = [*faults, *tokens.findings]
     if not runnable and not findings:
         raise InputError(f"The weights of {converted.name} do not fit its config. Convert the model again.")
 
+    unsettled = [] if faults else list(doubts(converted, original))
     report = Report(
-        "diverges" if findings else "agrees",
+        "diverges" if findings else "inconclusive" if unsettled else "agrees",
         f"{counted(len(weights.compared), 'weight')}, config{'' if tokens.gaps else ' and tokenizer'} compared with "
         f"{original.name}",
         findings,
-        gaps=tokens.gaps,
+        gaps=[*unsettled, *tokens.gaps],
         model=converted.name,
-        tokens=run.tokens.tolist() if runs else [],
+        tokens=run.tokens.tolist() if logits else [],
     )
+    if len(traced) == 1:
+        report.gaps.append(f"Settings that act only past {counted(len(run), 'token')}, such as a longer window.")
     if logits:
-        faulty = any(finding not in tokens.findings for finding in findings)
-        found, needed = (each[:, : min(converted.vocabulary, original.vocabulary)] for each in logits)
-        report.notes.append(_cost(impact_of(needed, found), len(run), faulty))
+        report.notes.append(_cost(impact_of(logits[1], logits[0]), len(run), bool(faults)))
     else:
         report.gaps.append("The cost of the conversion in the output: the two models cannot be run side by side.")
     report.notes += _losses(weights.compared)
@@ -86,7 +99,8 @@ def _measure(weights: WeightAudit, run: Run | None, cluster: str | None, progres
     judged = zip(chain(*by_layer.values()), chain(*results[len(runs) :]), strict=True)
     for pair, comparison in sorted(judged, key=lambda each: graph.order[each[0].nodes[-1]]):
         weights.judge(pair, comparison)
-    return results[: len(runs)]
+    shared = min(weights.converted.vocabulary, weights.original.vocabulary)
+    return [logits[:, :shared] for logits in results[: len(runs)]]
 
 
 def _logits(model: Model, run: Run) -> Array:
@@ -104,10 +118,25 @@ def _short_tables(converted: Model, original: Model) -> Iterator[Finding]:
             does = f"has rows for {converted.vocabulary:,} of the {needed:,} tokens"
             cause = read_off("weight_layout.shape", does, "a row for each token", "keep the whole table")
             yield file_finding(f"The embedding {does}", cause, ["embed", "logits"])
-    if (converted.longest_input or 0) < (original.longest_input or 0):
-        does = f"has {converted.longest_input} of the {original.longest_input} positions"
+    theirs, ours = (model.graph["embed"].operation.weights().get("position_table") for model in (converted, original))
+    if theirs and ours and theirs.shape[0] < ours.shape[0]:
+        does = f"has {theirs.shape[0]} of the {ours.shape[0]} positions"
         cause = read_off("weight_layout.shape", does, "a row for each position", "keep the whole table")
         yield file_finding(f"The position embedding {does}", cause, ["embed"])
+
+
+def _other_logits(found: Array, needed: Array, settings: str) -> Iterator[Finding]:
+    """With the same weights, whatever moves the logits is a setting, even one that no graph shows."""
+    errors = np.linalg.norm(found - needed, axis=1) / np.linalg.norm(needed, axis=1)
+    if errors.max() > _OTHER_LOGITS:
+        finding = file_finding("The weights are the original's, but the logits are not", None, ["logits"])
+        finding.shape = f"error {figure(float(errors.max()))}, from position {np.argmax(errors > _OTHER_LOGITS)} on"
+        finding.next_step = f"Compare the two configs{settings and f': {settings}'}."
+        yield finding
+
+
+def _is_lossless(compared: list[tuple[Pair, Comparison]]) -> bool:
+    return all(result.error <= FLOAT32.spread for _, result in compared)
 
 
 def _cost(impact: Impact, length: int, faulty: bool) -> str:
@@ -120,7 +149,7 @@ def _cost(impact: Impact, length: int, faulty: bool) -> str:
 
 def _losses(compared: list[tuple[Pair, Comparison]]) -> list[str]:
     """Among the weights that agree, those that lose most."""
-    if all(result.error <= FLOAT32.spread for _, result in compared):
+    if _is_lossless(compared):
         return ["No weight loses anything."]
     lossy = sorted(
         (each for each in compared if each[1].agrees and each[1].error > FLOAT32.spread),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from layerdiff.graph.black_box import BlackBox
 from layerdiff.graph.node import Node
 from layerdiff.graph.operations import Norm
 from layerdiff.graph.rope import Rope, halves_to_adjacent
@@ -89,7 +90,7 @@ def pair_tensors(converted: Model, original: Model) -> list[Pair]:
     pairs: dict[tuple[tuple[str, int] | None, ...], Pair] = {}
     fused = _fused_names(converted), _fused_names(original)
     for node in original.graph:
-        if node.name not in converted.graph:
+        if not are_alike(node.name, converted, original):
             continue
         theirs, ours = converted.graph[node.name].operation.weights(), node.operation.weights()
         for use in ours | theirs:
@@ -105,6 +106,14 @@ def pair_tensors(converted: Model, original: Model) -> list[Pair]:
                     pairs[key] = _pair(Pair(sides[0], sides[1], is_bias=use == "bias"), node)
                 pairs[key].nodes.append(node.name)
     return list(pairs.values())
+
+
+def are_alike(name: str, converted: Model, original: Model) -> bool:
+    """Whether both have this node, and either both or neither compute it with the model's own code."""
+    graphs = converted.graph, original.graph
+    if not all(name in graph for graph in graphs):
+        return False
+    return len({isinstance(graph[name].operation, BlackBox) for graph in graphs}) == 1
 
 
 def _fused_names(model: Model) -> set[str]:

@@ -11,8 +11,9 @@ from layerdiff.analysis.audit.findings import file_finding, read_off
 from layerdiff.faults.layer_kinds import local_layers
 from layerdiff.finding import Finding
 from layerdiff.graph.attention import Scores, Softmax
+from layerdiff.graph.black_box import Scale
 from layerdiff.graph.experts import Choose, Experts, Weigh
-from layerdiff.graph.node import Node
+from layerdiff.graph.node import Node, Operation
 from layerdiff.graph.operations import Activation, Embed, Linear, Norm
 from layerdiff.graph.rope import Rope
 from layerdiff.models.model import Model
@@ -69,6 +70,7 @@ _ROTATED = _Setting(
     "partial_rotary_factor",
 )
 _EMBEDDING_SCALE = _Setting("embedding's scale", "scale.constant", "factor", "", "model_type")
+_FACTOR = _Setting("constant factor", "scale.constant", "factor", "", "its multiplier")
 _SCORE_CAP = _Setting(
     "scores' soft cap", "missing_or_extra_op.soft_cap", "cap", "attn_logit_softcapping", "attn_logit_softcapping"
 )
@@ -84,22 +86,32 @@ _RENORMALISED = _Setting(
 )
 
 
-def compare_settings(converted: Model, original: Model) -> list[Finding]:
+def compare_settings(converted: Model, original: Model, traced_length: int | None) -> list[Finding]:
+    """`traced_length` is the most tokens for which both graphs hold, if either is traced."""
     differences: dict[tuple[_Setting, Any, Any], list[str]] = defaultdict(list)
     if converted.graph.layers != original.graph.layers:
         differences[_LAYERS, converted.graph.layers, original.graph.layers] = []
-    context = original.files.config.get("max_position_embeddings")
+    context = traced_length or original.files.config.get("max_position_embeddings")
     bases = {node.operation.base for node in original.graph if isinstance(node.operation, Rope)}
     local = local_layers(original.graph) if len(bases) > 1 else []
     for node in original.graph:
         if node.name in converted.graph:
             is_local = node.layer is not None and node.layer < len(local) and local[node.layer]
             found = dict(_settings(converted.graph[node.name], context, is_local))
+            if _turn_alike(converted.graph[node.name].operation, node.operation):
+                found = {key: value for key, value in found.items() if key not in (_BASE, _LOCAL_BASE, _DIVISORS)}
             for setting, needed in _settings(node, context, is_local):
                 if setting in found and not _same(found[setting], needed):
                     differences[setting, found[setting], needed].append(node.name)
     findings = [_finding(converted, *key, nodes) for key, nodes in differences.items()]
-    return findings + _other_operations(converted, original)
+    return findings if traced_length else findings + _other_operations(converted, original)
+
+
+def _turn_alike(found: Operation, needed: Operation) -> bool:
+    """A base and its divisors can give the same frequencies in many ways, and a traced RoPE has a fitted base."""
+    if not (isinstance(found, Rope) and isinstance(needed, Rope)) or found.rotated != needed.rotated:
+        return False
+    return _same(found.frequencies, needed.frequencies)
 
 
 def _settings(node: Node, context: Any, is_local: bool) -> Iterator[tuple[_Setting, Any]]:
@@ -107,7 +119,7 @@ def _settings(node: Node, context: Any, is_local: bool) -> Iterator[tuple[_Setti
     operation = node.operation
     if isinstance(operation, Embed):
         yield _WIDTH, node.width
-        yield _EMBEDDING_SCALE, "√width" if operation.scale == node.width**0.5 else operation.scale
+        yield _EMBEDDING_SCALE, "√width" if _same(operation.scale, node.width**0.5) else operation.scale
     elif isinstance(operation, Linear) and node.role == "logits":
         yield _LOGIT_CAP, operation.cap or "none"
     elif isinstance(operation, Norm):
@@ -132,6 +144,8 @@ def _settings(node: Node, context: Any, is_local: bool) -> Iterator[tuple[_Setti
     elif isinstance(operation, Activation):
         yield _INNER, node.width
         yield _ACTIVATION, operation.function
+    elif isinstance(operation, Scale):
+        yield _FACTOR, operation.factor
     elif isinstance(operation, Choose):
         yield _EXPERTS, node.width
         yield _CHOSEN, operation.count
@@ -165,7 +179,7 @@ def _finding(converted: Model, setting: _Setting, found: Any, needed: Any, nodes
     elif key:
         change = (
             "as the original has it"
-            if setting in (_DIVISORS, _LONG_DIVISORS, _SCALE, _ROTATED, _EMBEDDING_SCALE, _RENORMALISED)
+            if setting in (_DIVISORS, _LONG_DIVISORS, _SCALE, _ROTATED, _EMBEDDING_SCALE, _FACTOR, _RENORMALISED)
             else f"to {_shown(needed)}"
         )
         fix = f"set {key} {change}, or convert the model again"

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, STORAGE, Array, narrowest_format
+from layerdiff.weights.tensor import quantisation_spread
 
 # One rounding to a float is at most 2.33 times its typical error, and so is a block of 32 whose scale is set by one
 # outlier. Blocks that share a quantised scale add to that, which single rows feel more than the whole.
 _TENSOR_LIMIT, _ROW_LIMIT = 3.0, 4.0
 _LARGEST_LIMIT = 0.9  # zeros have an error of 1, and no quantiser does that badly
-_COARSER_THAN_Q8 = 2 * 2.0**-7  # the types that use an importance matrix
+_COARSER_THAN_Q8 = quantisation_spread(7)  # the types that use an importance matrix
 _VALUES_PER_GIVEN_UP = 128
 _FLOATS = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 
@@ -110,6 +111,4 @@ def _quantisation_cost(type_name: str) -> tuple[float, float]:
     import gguf
 
     block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
-    # Each bit halves the error. No quantiser beats 2^-bits on normal values; ggml's come within 1.4 to 2.5 times it.
-    spread = 2 * 2.0 ** (-8 * size / block)
-    return spread, FLOAT16.smallest * (64 if block <= 32 else 1024)
+    return quantisation_spread(8 * size / block), FLOAT16.smallest * (64 if block <= 32 else 1024)

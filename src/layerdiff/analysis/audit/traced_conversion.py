@@ -8,7 +8,7 @@ from layerdiff.analysis.audit.weights import WeightAudit, compare_pairs
 from layerdiff.finding import Report
 from layerdiff.models.files import open_files
 from layerdiff.models.model import Model
-from layerdiff.report.text import counted
+from layerdiff.report.text import counted, shortened
 from layerdiff.weights.store import Store
 
 
@@ -29,10 +29,11 @@ def audit_copies(converted: Model) -> Report:
         "The file's settings and its other tensors, by themselves: a fault in those shows only in a check of an "
         "engine, as if it were the engine's."
     )
+    unfound = f"{shortened(traced.unfound, 3)}: not found in the file. The converter changed the values, or lost them."
     return Report(
         "diverges" if findings else "agrees",
         f"{counted(len(pairs), 'weight')}{'' if tokens.gaps else ' and tokenizer'} compared with {source.name}",
         findings,
-        gaps=[gap, *tokens.gaps],
+        gaps=[*[unfound] * bool(traced.unfound), gap, *tokens.gaps],
         model=converted.name,
     )

@@ -7,6 +7,7 @@ operation, and the rest is computed by the model's own code. PyTorch is imported
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -82,9 +83,20 @@ class Traced:
     """By a module's path, or by that and `.input`: what it holds each time that the module runs in a forward call."""
     longest_input: int | None
     feeding: Callable[[], Feeding]
-    notes: list[str]
+    reason: str
+    """Why there is no built-in graph, as the end of a sentence."""
+    reference: str
+    """Whose code runs."""
+    settings: dict[str, Any]
+    """The config as transformers reads it, with its defaults."""
     gaps: list[str]
     file_rows: Mapping[str, tuple[str, Array]]
     """For the nodes that one tensor of a GGUF file makes, its name and its row for each of the node's columns."""
     originals: Mapping[str, StoredTensor]
     """For each matrix that a GGUF file holds in the original's layout, the original."""
+    unfound: list[str]
+    """The original's matrices that are nowhere in that file."""
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"The reference is {self.reference}, because {self.reason}."]

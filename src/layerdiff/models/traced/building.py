@@ -1,12 +1,12 @@
 """Puts a graph together from two short runs of a model, and tests each of its pieces on the second."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from layerdiff.errors import InputError
 from layerdiff.graph.node import Graph, Node
@@ -21,7 +21,7 @@ from layerdiff.models.traced.naming import name_steps
 from layerdiff.models.traced.network import Network, has_boundaries
 from layerdiff.models.traced.parameters import Shelf
 from layerdiff.models.traced.recognising import SAME, Recogniser, worst_row
-from layerdiff.models.traced.steps import Cutter, Step, in_order
+from layerdiff.models.traced.steps import Cutter, Step, in_order, readers_of
 from layerdiff.models.traced.tape import record
 from layerdiff.numerics.formats import Array
 
@@ -29,7 +29,7 @@ _LENGTHS = (13, 7)  # primes, so that no other size is in their ratio
 _CAUSAL = 0.02  # float32 errors grow with depth, but seeing later tokens changes far more
 
 
-def trace(checkpoint: Checkpoint, loaded: Any, placement: Placement, notes: list[str]) -> Traced:
+def trace(checkpoint: Checkpoint, loaded: Any, placement: Placement, reason: str) -> Traced:
     """`loaded` is the model as transformers loaded it, and `placement` says where to read its parameters."""
     shelf = Shelf(placement.store, placement.weights, placement.doubts)
     vocabulary = loaded.get_input_embeddings().weight.shape[0]
@@ -49,12 +49,8 @@ def trace(checkpoint: Checkpoint, loaded: Any, placement: Placement, notes: list
     steps = cutter.cut()
     embed, logits = _name_ends(cutter, checkpoint)
 
-    readers: dict[Step, list[Step]] = defaultdict(list)
     steps = in_order(logits, steps)
-    for step in steps:
-        for source in step.inputs:
-            readers[source].append(step)
-    recogniser = Recogniser(shelf, Run.from_calls([tokens.tolist()]), readers)
+    recogniser = Recogniser(shelf, Run.from_calls([tokens.tolist()]), readers_of(steps))
     attentions = {}
     for step in steps:
         if step is embed:
@@ -73,6 +69,7 @@ def trace(checkpoint: Checkpoint, loaded: Any, placement: Placement, notes: list
     )
     config = loaded.config.get_text_config().to_dict()
     windows = sorted({size for key, size in config.items() if "window" in key and type(size) is int and size > 0})
+    code = "the model's own code in " * type(loaded).__module__.startswith("transformers_modules")
     return Traced(
         checkpoint,
         shelf.store,
@@ -80,10 +77,13 @@ def trace(checkpoint: Checkpoint, loaded: Any, placement: Placement, notes: list
         _places(cutter, set(steps)),
         _longest_input(config),
         cache(partial(_feeding, network, tokens, logits.values)),
-        notes,
+        reason,
+        f"{code}transformers {transformers.__version__}",
+        config,
         list(_gaps(steps, placement.doubts)),
         dict(_file_rows(steps, cutter.steps, placement)),
         placement.originals,
+        placement.missing,
     )
 
 

@@ -19,7 +19,7 @@ from layerdiff.models.files import ModelFiles
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, Array
 from layerdiff.weights.stacks import stack_name
 from layerdiff.weights.store import Store, Weight
-from layerdiff.weights.tensor import StoredTensor
+from layerdiff.weights.tensor import StoredTensor, quantisation_spread
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 _COLUMNS = 256
@@ -52,6 +52,8 @@ class Placement:
     found: dict[str, FileRows] = field(default_factory=dict)
     originals: dict[str, StoredTensor] = field(default_factory=dict)
     """By the names of the file's matrices that are plain copies."""
+    missing: list[str] = field(default_factory=list)
+    """The matrices that were not found."""
     doubts: dict[str, float] = field(default_factory=dict)
     """For a matrix that was not found, the relative error of the lossiest tensor that it could be."""
 
@@ -63,7 +65,7 @@ def place_weights(original: Store, weights: Mapping[str, Weight], files: ModelFi
     for name, tensor in files.store.tensors.items():
         if stack_name(name) == name:
             tensors[_layer(name)].append(tensor)
-    missing, used = [], set[str]()
+    missing, used = placement.missing, set[str]()
     for path, weight in weights.items():
         named = _usual_names().get(_LAYER.sub("{bid}", path).removesuffix(".weight").removesuffix(".bias"), ())
         candidates = sorted(tensors[_layer(path)], key=lambda each: _stem(each.name) not in named)
@@ -71,6 +73,7 @@ def place_weights(original: Store, weights: Mapping[str, Weight], files: ModelFi
             found = _find_vector(original.read(weight.name), candidates, named)
         elif min(weight.shape[-2:]) > 1 and max(weight.shape[-2:]) >= _FEWEST_COLUMNS:
             found = _find_matrix(placement, path, original, candidates, used)
+            found = found or _find_zeroed(placement, path, [each for each in candidates if _stem(each.name) in named])
             missing += [path] * (found is None)
         else:
             continue
@@ -109,7 +112,7 @@ def _usual_names() -> dict[str, set[str]]:
 
 def _loss(tensor: StoredTensor) -> float:
     if tensor.block > 1:
-        return float(2 * 2 ** (-8 * tensor.size / math.prod(tensor.shape)))
+        return quantisation_spread(8 * tensor.size / math.prod(tensor.shape))
     return {"float16": FLOAT16.spread, "bfloat16": BFLOAT16.spread}.get(tensor.type, 0.0)
 
 
@@ -154,6 +157,17 @@ def _find_matrix(
             placement.weights[path] = Weight(coarsest.name, weight.shape, reader=partial(found.read, weight.shape))
             return found
     return None
+
+
+def _find_zeroed(placement: Placement, path: str, named: Sequence[StoredTensor]) -> FileRows | None:
+    """No converter means to write only zeros under a matrix's name, so that counts as a faulty copy."""
+    weight = placement.weights[path]
+    tensor = next((each for each in named if each.shape == weight.shape and not each.read().any()), None)
+    if tensor is None:
+        return None
+    placement.weights[path] = Weight(tensor.name, tensor.shape)
+    placement.originals[tensor.name] = placement.store.tensors[weight.name]
+    return _whole(tensor, tensor.shape[0])
 
 
 def _with_first_rows(weight: Weight, name: str, store: Store) -> Array:

@@ -8,7 +8,7 @@ from layerdiff.graph.black_box import Scale
 from layerdiff.graph.operations import Add, Embed, Linear, Norm
 from layerdiff.models.traced.attention import Attention
 from layerdiff.models.traced.network import Call
-from layerdiff.models.traced.steps import COPIES, Step
+from layerdiff.models.traced.steps import COPIES, Step, readers_of
 from layerdiff.trace.node_names import ROLES
 
 _SHORTER = (
@@ -23,12 +23,10 @@ _RESERVED = {*ROLES, "embed", "final_norm", "logits", "tokens", "steps", "token_
 
 def name_steps(steps: Sequence[Step], layers: Sequence[Call], attentions: Mapping[Step, Attention]) -> None:
     """`steps` are in order. Their `embed`, `out` and `logits` have their roles already."""
-    readers: dict[Step, list[Step]] = defaultdict(list)
+    readers = readers_of(steps)
     by_layer: dict[int | None, list[Step]] = defaultdict(list)
     for step in steps:
         by_layer[step.layer].append(step)
-        for source in step.inputs:
-            readers[source].append(step)
     for layer, call in enumerate(layers):
         _Layer(by_layer[layer], readers, call).name(attentions)
     last = [step for step in steps[steps.index(by_layer[len(layers) - 1][-1]) :] if isinstance(step.operation, Norm)]

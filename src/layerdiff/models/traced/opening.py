@@ -44,12 +44,10 @@ def open_traced(files: ModelFiles, source: ModelFiles, checkpoint: Checkpoint, w
         )
     loaded = load_pretrained(checkpoint, _ADVICE, dtype=_stored_type(source.store))
     tensors, weights = locate(loaded, source.store)
-    code = "the model's own code in " * type(loaded).__module__.startswith("transformers_modules")
-    notes = [f"The reference is {code}transformers {transformers.__version__}, because {why}."]
     placement = Placement(Store(tensors), weights)
     if files is not source:
         placement = place_weights(placement.store, weights, files, checkpoint.name)
-    return trace(checkpoint, loaded, placement, notes)
+    return trace(checkpoint, loaded, placement, why)
 
 
 def _stored_type(store: Store) -> str:

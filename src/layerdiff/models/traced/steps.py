@@ -1,7 +1,7 @@
 """Cuts a recorded forward call at the modules' boundaries, into steps that know what they read."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal
@@ -106,6 +106,14 @@ class Step:
     @property
     def name(self) -> str:
         return str(self.role) if self.layer is None else f"layers.{self.layer}.{self.role}"
+
+
+def readers_of(steps: Iterable[Step]) -> dict[Step, list[Step]]:
+    readers: dict[Step, list[Step]] = defaultdict(list)
+    for step in steps:
+        for source in step.inputs:
+            readers[source].append(step)
+    return readers
 
 
 def in_order(last: Step, steps: Iterable[Step]) -> list[Step]:
