@@ -88,4 +88,4 @@ class Arrangement:
                 continue
             shares = {prefix + role: self.group if role == "q" else 1 for role in roles.split()}
             widths = [rows.shape[1] * share // sum(shares.values()) for share in shares.values()]
-            yield from zip(shares, rows.split(widths, -1), strict=True)
+            yield from zip(shares, torch.split(rows, widths, -1), strict=True)
