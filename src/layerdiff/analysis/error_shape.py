@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from layerdiff.analysis.causes.case import spread_out
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.replay import Replay
 from layerdiff.faults.wording import counted
-from layerdiff.graph.run import Run
+from layerdiff.graph.run import Run, spread_out
 from layerdiff.numerics.formats import Array
 
 

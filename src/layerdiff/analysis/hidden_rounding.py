@@ -10,10 +10,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from layerdiff.analysis.causes.case import spread_out
 from layerdiff.analysis.causes.trial import Deadline, Trial, column_limit
 from layerdiff.analysis.formats_in_use import cache_points, product_points
-from layerdiff.analysis.judge import Comparison, whole_limit
+from layerdiff.analysis.judge import SETTLED_LIMIT, Comparison
 from layerdiff.analysis.replay import Replay
 from layerdiff.faults.definition import Edit
 from layerdiff.faults.edits import after, before, chain, change, reweigh, rounded, within_scopes
@@ -22,6 +21,7 @@ from layerdiff.graph.attention import Attending, Cache
 from layerdiff.graph.black_box import BlackBox
 from layerdiff.graph.node import Node, Operation
 from layerdiff.graph.operations import Add, Linear
+from layerdiff.graph.run import spread_out
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Q8_0, TRUNCATED_TF32, Array, BlockFormat, Format
 from layerdiff.numerics.precision import Point, Precision
 from layerdiff.weights.store import Store, Weight
@@ -154,7 +154,7 @@ class HiddenRounding:
         def spares_no_token(name: str, loosely: Comparison) -> bool:
             """As rounding does, where most faults grow with the position or skip the first."""
             if len(replay.region(name)) > _DEEP:  # a few roundings of outliers decide each row, so rows differ widely
-                return bool(results[name].row_ratios.min() > whole_limit(10**9))
+                return bool(results[name].row_ratios.min() > SETTLED_LIMIT)
             return bool(loosely.row_ratios.min() > 0.3 * loosely.ratio)
 
         for allowance in allowances(replay.precision, replay.store, self.declared):

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layerdiff.analysis.causes.case import spread_out
 from layerdiff.finding import Impact
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.plan import Changes
+from layerdiff.graph.run import spread_out
 from layerdiff.numerics.formats import Array
 
 _ROWS = 32

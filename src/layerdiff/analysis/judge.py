@@ -13,6 +13,8 @@ import numpy as np
 
 from layerdiff.numerics.formats import Array
 
+SETTLED_LIMIT = 2.0
+"""For a mean of so many errors that chance plays no part."""
 LINE_LIMIT = 6.0
 """For a row or a channel, whose errors may all stem from one rounding."""
 VALUE_LIMIT = 12.0
@@ -23,7 +25,7 @@ _HUGE = np.float32(1e12)
 
 def whole_limit(rows: int) -> float:
     """For a whole tensor. Rows round independently."""
-    return 2.0 + 4.0 / float(np.sqrt(rows))
+    return SETTLED_LIMIT + 4.0 / float(np.sqrt(rows))
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ def tally(observed: Array, yardstick: Yardstick, judged: Array | None = None) ->
         values = observed[judged]
         row_counts, channel_counts = judged.sum(axis=1), judged.sum(axis=0)
     row_squares, row_peaks = squares @ np.ones(columns, np.float32), squares.max(axis=1)
-    bad_rows = (row_squares > whole_limit(10**9) ** 2 * np.maximum(row_counts, 1)) | (row_peaks > LINE_LIMIT**2)
+    bad_rows = (row_squares > SETTLED_LIMIT**2 * np.maximum(row_counts, 1)) | (row_peaks > LINE_LIMIT**2)
     bad = squares[bad_rows]
     linf = float(np.maximum(difference.max(), -difference.min()))
     difference *= 1 / yardstick.norms[:, None]

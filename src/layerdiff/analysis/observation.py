@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from layerdiff.graph.node import Node
+from layerdiff.graph.run import spread_out
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, narrowest_format
 from layerdiff.numerics.rounding import Rounding
 from layerdiff.trace.trace import Record
@@ -68,8 +69,8 @@ class Observation:
 
     def sample(self, also: int | None) -> Array:
         """All rows or, of a large tensor, evenly spread ones and the row `also`."""
-        step = len(self.rows) // max(_LARGEST_SAMPLE // self.columns, _FEWEST_SAMPLED) or 1
-        return self.rows[::step] if also is None else np.union1d(self.rows[::step], self.rows[self.rows == also])
+        rows = spread_out(self.rows, max(_LARGEST_SAMPLE // self.columns, _FEWEST_SAMPLED))
+        return np.union1d(rows, self.rows[self.rows == also])
 
     @cached_property
     def finite(self) -> bool:
@@ -98,6 +99,10 @@ class Observation:
         if self.node.role == "scores":
             return not any((self._masked(self.select(rows)) & self._causal(rows)).any() for rows in self.parts())
         return self.columns >= self.node.width
+
+    def covers(self, rows: Array) -> bool:
+        """Whether these rows were captured in full, so that nothing before them need be computed."""
+        return bool(np.isin(rows, self.rows).all()) and self.complete
 
     def judged(self, rows: Array) -> Array | None:
         """Which values of these rows mean anything, unless all do. Engines leave anything in masked scores."""

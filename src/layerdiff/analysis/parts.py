@@ -29,7 +29,7 @@ def _independent_parts(replay: Replay) -> list[list[str]]:
         parts[-1].append(name)
         node = observation.node
         ends_part = node.role == "out" and (node.layer or 0) % _LAYERS_IN_A_PART == _LAYERS_IN_A_PART - 1
-        if ends_part and observation.complete and len(observation.rows) == len(replay.run):
+        if ends_part and observation.covers(replay.run.positions):
             parts.append([])
     return [part for part in parts if part] or [[]]
 
@@ -41,7 +41,7 @@ def _cut_to(replay: Replay, names: list[str]) -> Replay:
     while waiting:
         name = waiting.pop()
         pin = observed.get(name)
-        if name in own or not (pin and len(pin.rows) == len(replay.run) and pin.complete):
+        if name in own or not (pin and pin.covers(replay.run.positions)):
             sources = set(replay.graph[name].inputs) - reached
             reached |= sources
             waiting += sources

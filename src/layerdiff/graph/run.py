@@ -61,3 +61,8 @@ class Run:
         """For each token, whether it came alone, after the first call."""
         alone: Array = (self.call_stop - self.call_start == 1) & (self.calls > 0)
         return alone
+
+
+def spread_out(rows: Array, count: int) -> Array:
+    """At most `count` of the rows, evenly."""
+    return rows.take(np.linspace(0, len(rows) - 1, min(count, len(rows))).round().astype(int))

@@ -16,16 +16,12 @@ from layerdiff.graph.attention import Cache
 from layerdiff.graph.node import Graph
 from layerdiff.graph.operations import Add
 from layerdiff.graph.plan import Changes
+from layerdiff.graph.run import spread_out
 from layerdiff.numerics.formats import Array
 
 _WIDE_ROWS = 96
 _CONFIRMING_SAMPLES = 5
 _FAINT = 8.0  # in units of noise; below this, a few rows cannot rank suspects
-
-
-def spread_out(rows: Array, count: int) -> Array:
-    """At most `count` of the rows, evenly."""
-    return rows.take(np.linspace(0, len(rows) - 1, min(count, len(rows))).round().astype(int))
 
 
 @dataclass

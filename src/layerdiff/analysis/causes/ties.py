@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from layerdiff.analysis.causes.case import Case, spread_out
+from layerdiff.analysis.causes.case import Case
 from layerdiff.analysis.causes.ranking import rank
 from layerdiff.analysis.causes.search import Search
 from layerdiff.analysis.causes.suspect import State, Suspect
 from layerdiff.analysis.causes.trial import Trial, row_squares
 from layerdiff.faults.definition import KINDS
+from layerdiff.graph.run import spread_out
 from layerdiff.numerics.formats import Array
 
 _SPECIFIC = KINDS[: KINDS.index("wiring")]

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layerdiff.analysis.causes.case import spread_out
 from layerdiff.analysis.probe.spelling import BROKEN
 from layerdiff.analysis.probe.subject import Prompt, Subject
 from layerdiff.errors import InputError
+from layerdiff.graph.run import spread_out
 from layerdiff.inputs.default import default_run
 from layerdiff.progress import Progress
 from layerdiff.servers.server import Reply, Top

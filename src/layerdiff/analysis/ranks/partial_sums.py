@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from layerdiff.analysis.binding import Binding
-from layerdiff.analysis.causes.case import spread_out
 from layerdiff.analysis.ranks.shards import summed
 from layerdiff.dialects.by_value import distance
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.node import Node
 from layerdiff.graph.operations import Add, Embed, Linear
+from layerdiff.graph.run import spread_out
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import FLOAT32, Array, Format
 from layerdiff.trace.trace import Record
