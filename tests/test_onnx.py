@@ -154,6 +154,12 @@ def test_other_logits_without_capture_are_judged(tiny_model, exported, tmp_path)
     assert finding.title.startswith("Only without capture")
 
 
+def test_a_provider_that_does_not_start_is_not_replaced_by_the_cpu(tiny_model, exported, monkeypatch):
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CUDAExecutionProvider"])
+    with pytest.raises(InputError, match="could not start"):
+        check(tiny_model("llama"), exported("llama"), device="CUDAExecutionProvider")
+
+
 def test_the_export_of_another_model_is_refused(tiny_model, exported):
     with pytest.raises(InputError, match="model that was exported"):
         check(tiny_model("mistral"), exported("llama"))

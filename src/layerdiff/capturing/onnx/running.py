@@ -151,8 +151,11 @@ def _open_session(source: Part | Path, provider: str, threads: int | None) -> An
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(source.weights))
     content = source.model.SerializeToString() if isinstance(source, Part) else str(path)
     try:
-        return onnxruntime.InferenceSession(content, settings, providers=[provider], enable_fallback=False)
+        session = onnxruntime.InferenceSession(content, settings, providers=[provider], enable_fallback=False)
     except Exception as error:
         raise InputError(
             f"ONNX Runtime could not load {path} ({error!s:.400}). Check that any file of its weights lies beside it."
         ) from error
+    if provider not in session.get_providers():  # it only warns, and the CPU would be checked in the device's name
+        raise InputError(f"ONNX Runtime could not start its {provider}. Install its libraries, or leave out --device.")
+    return session
