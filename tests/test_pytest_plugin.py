@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import layerdiff
+from engines import other_architectures
 from engines.plain_engine import Engine, thin, varied_calls
 from engines.planted import FAULTS
 from layerdiff.testing import assert_agrees, recording
@@ -91,4 +92,11 @@ def test_a_recording_needs_no_calls_but_must_hold_something(tiny_model):
         run.record("logits", thin(Engine(folder).run(run.calls), "logits")["logits"])
     assert run.result.calls == [len(ids) for ids in run.calls]
     with pytest.raises(layerdiff.InputError, match="Nothing was recorded"), recording(folder):
+        pass
+
+
+def test_a_recording_loads_its_model_as_a_check_does(other_model, tmp_path):
+    folder = other_model("granite")
+    path = other_architectures.convert(folder, tmp_path / "model.gguf", "F32")
+    with pytest.raises(layerdiff.InputError, match="Nothing was recorded"), recording(path, original=folder):
         pass

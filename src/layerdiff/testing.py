@@ -59,7 +59,7 @@ def recording(
 ) -> Iterator[Recording]:
     """Record a run in the block, and `assert_agrees` at its end. The trace is then deleted."""
     __tracebackhide__ = True
-    loaded = load_model(model)
+    loaded = load_model(model, **{name: options[name] for name in ("original", "trust_remote_code") if name in options})
     calls = read_input(loaded, tokens, prompt, length).run_or_default(loaded).as_calls()
     with tempfile.TemporaryDirectory(prefix="layerdiff-", ignore_cleanup_errors=True) as folder:
         path = Path(folder) / "trace"
@@ -68,11 +68,7 @@ def recording(
         trace = read_trace(path)
         if not trace.records:
             raise InputError("Nothing was recorded. Call record(name, tensor) on the recorder inside the block.")
-        if (
-            tokens is None
-            and prompt is None
-            and not trace.calls
-            and all(each.name != "tokens" for each in trace.records)
-        ):
+        has_input = trace.calls or any(each.name == "tokens" for each in trace.records)
+        if tokens is None and prompt is None and not has_input:
             tokens = calls
         run.result = assert_agrees(trace, loaded, tokens=tokens, prompt=prompt, **options)
