@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from layerdiff.errors import InputError
+from layerdiff.numerics.sampling import Filters
 
 
-@dataclass(frozen=True)
-class Decoding:
-    max_tokens: int = 128
+@dataclass(frozen=True, kw_only=True)
+class Decoding(Filters):
     temperature: float = 0.0
     """0 is greedy."""
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    max_tokens: int = 128
     stop: str | Sequence[str] = ()
     seed: int | None = 0
     """None draws a new one."""
@@ -26,13 +23,18 @@ class Decoding:
     """Report them for the prompt's tokens too."""
 
     def __post_init__(self) -> None:
-        for name in ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "logprobs"):
+        for name in (*vars(self.filters), "max_tokens", "seed", "logprobs"):
             value, is_share = getattr(self, name) or 0, name.endswith("_p")
             if not 0 <= value < math.inf or (is_share and value > 1):
                 allowed = "0 to 1" if is_share else "0 or more"
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give {allowed}.")
         if not all(self.stop_strings):
             raise InputError("--stop is empty. Give some text, or leave it out.")
+
+    @property
+    def filters(self) -> Filters:
+        """Without the rest, since a GPU keeps a compiled graph for each distinct value."""
+        return Filters(**{each.name: getattr(self, each.name) for each in fields(Filters)})
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
 from itertools import islice
 from typing import Any, Literal
 
@@ -22,7 +21,6 @@ from layerdiff.models.model import Model
 from layerdiff.models.token_bytes import token_bytes
 from layerdiff.models.tokenizer import find_tokenizer, load_tokenizer
 from layerdiff.models.vocabulary import read_vocabulary
-from layerdiff.numerics.sampling import Filters
 
 StopReason = Literal["MAX_TOKENS", "EOS", "STOP_SEQUENCE", "CANCELLED"]
 Prompt = str | Sequence[int] | Messages
@@ -75,7 +73,8 @@ class Engine:
     def _encode_text(self, text: str, framed: bool) -> list[int]:
         if self._encoder:
             return self._encoder(text, framed)
-        return encode_prompt(self._tokenizer or load_tokenizer(self.model.files), text, framed)  # which says why not
+        tokenizer = self._tokenizer or load_tokenizer(self.model.files)  # raises, with the reason why there is none
+        return encode_prompt(tokenizer, text, framed)
 
     def stream(self, prompt: Prompt, **settings: Any) -> "Generation":
         """A generation that runs as it is iterated. `settings` are the fields of `Decoding`."""
@@ -159,7 +158,6 @@ class Generation:
             for position, logits in enumerate(backend.forward(start, chunk, len(chunk) * scoring), start + 1):
                 self.prompt_choices.append(scored(prompt[position], logits, decoding.logprobs or 0))
             yield None
-        filters = Filters(**{each.name: getattr(decoding, each.name) for each in fields(Filters)})
-        sampler = Sampler(filters, decoding.seed, prompt, decoding.logprobs)
+        sampler = Sampler(decoding.filters, decoding.seed, prompt, decoding.logprobs)
         most = min(decoding.max_tokens, backend.settings.context)
         yield from islice(backend.decode(last, prompt[last:], sampler), most)

@@ -31,3 +31,11 @@ def token_bytes(tokenizer: Tokenizer) -> Callable[[int], bytes]:
         return piece.encode()
 
     return spell
+
+
+def token_name(spelt: bytes) -> str:
+    """A token's text or, for a part of a character, the name that OpenAI's API gives it."""
+    try:
+        return spelt.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)

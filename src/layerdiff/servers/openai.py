@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from layerdiff.models.token_bytes import token_name
 from layerdiff.servers.connection import Connection, Refusal
 from layerdiff.servers.server import (
     EXTENSIONS,
@@ -15,7 +16,6 @@ from layerdiff.servers.server import (
     Token,
     Top,
     log_probability,
-    name_of,
     text_of,
     whole_number,
 )
@@ -185,4 +185,4 @@ def _token(entry: dict[str, Any]) -> Token:
     if numbered := re.fullmatch(r"token_id:([0-9]{1,9})", entry["token"]):
         return int(numbered[1])
     # The text of a part of a character is anything from an escape to nothing.
-    return name_of(bytes(list(entry["bytes"]))) if entry.get("bytes") else text_of(entry["token"])
+    return token_name(bytes(list(entry["bytes"]))) if entry.get("bytes") else text_of(entry["token"])

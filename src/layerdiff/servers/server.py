@@ -113,14 +113,6 @@ def text_of(value: Any) -> str:
     return str(value.encode(errors="surrogatepass").decode(errors="replace"))
 
 
-def name_of(spelt: bytes) -> str:
-    """A token's text or, for a part of a character, the name that OpenAI's API gives it."""
-    try:
-        return spelt.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
-
-
 def log_probability(value: Any) -> float:
     """JSON writers turn NaN into null."""
     return float("nan" if value is None else value)

@@ -56,7 +56,7 @@ def audit_conversion(
     logits = _measure(weights, run if runnable and len(run) and (same_nodes or traced) else None, cluster, progress)
     faults = [*settings, *_short_tables(converted, original), *weights.findings()]
     if logits and not faults and _is_lossless(weights.compared) and not unlike_roles(converted, original):
-        faults += _other_logits(*logits, differing_settings(converted, original))
+        faults += _other_logits(logits[0], logits[1], differing_settings(converted, original))
     findings = [*faults, *tokens.findings]
     if not runnable and not findings:
         raise InputError(f"The weights of {converted.name} do not fit its config. Convert the model again.")

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from tokenizers import Tokenizer
 
-from layerdiff.models.token_bytes import token_bytes
-from layerdiff.servers.server import Reply, Token, Top, name_of
+from layerdiff.models.token_bytes import token_bytes, token_name
+from layerdiff.servers.server import Reply, Token, Top
 
 BROKEN = "\ufffd"
 _RAW_SPACES = ("Ġ", "▁")  # of byte-level and of SentencePiece vocabularies
@@ -133,4 +133,4 @@ class Spelling:
     @cached_property
     def _by_text(self) -> dict[str, int]:
         """Of two ids with one text, the later wins: SentencePiece lists its fallback bytes first."""
-        return {name_of(spelt): token for token in range(self.vocabulary) if (spelt := self._bytes(token))}
+        return {token_name(spelt): token for token in range(self.vocabulary) if (spelt := self._bytes(token))}

@@ -9,7 +9,6 @@ import typer
 
 from layerdiff.cli.builtin_options import ContextOption, DeviceOption, FaultOption, ThreadsOption, announce_fault
 from layerdiff.cli.options import FaultsOption, ModelOption
-from layerdiff.engine.decoding import Decoding
 from layerdiff.errors import InputError
 from layerdiff.finding import EXIT_STATUS
 from layerdiff.report.text import counted, printable
@@ -24,7 +23,7 @@ def command(
     tokens: Annotated[str | None, typer.Option(metavar="IDS", help="The ids to continue: '1,2,3'.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send --prompt as a user's turn, in the template.")] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message. Implies --chat.")] = None,
-    max_tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens to make.")] = Decoding.max_tokens,
+    max_tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens to make.")] = 128,
     temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
     top_k: Annotated[int, typer.Option(metavar="N", help="Keep the N likeliest tokens; 0 keeps all.")] = 0,
     top_p: Annotated[float, typer.Option(metavar="P", help="Keep the likeliest tokens that reach this mass.")] = 1.0,
@@ -42,11 +41,21 @@ def command(
 ) -> None:
     """Generate text with the built-in engine."""
     from layerdiff.api.generate import generate, load_engine
+    from layerdiff.engine.decoding import Decoding
     from layerdiff.engine.sampler import InferenceFailed
 
     given = _prompt(prompt, tokens, chat, system)
-    filters = temperature, top_k, top_p, min_p, repetition_penalty
-    decoding = Decoding(max_tokens, *filters, stop or (), seed, ignore_eos)
+    decoding = Decoding(
+        repetition_penalty=repetition_penalty,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        max_tokens=max_tokens,
+        stop=stop or (),
+        seed=seed,
+        ignore_eos=ignore_eos,
+    )
     engine = load_engine(model, context=context, threads=threads, device=device, fault=fault, faults=faults or ())
     announce_fault(engine.planted)
     try:

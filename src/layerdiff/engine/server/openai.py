@@ -14,6 +14,7 @@ from layerdiff.engine.server.jobs import Job, JobFailed, Jobs, event_stream
 from layerdiff.engine.server.openai_requests import ChatBody, CompletionBody, OpenAiBody
 from layerdiff.engine.server.refusal import read_body
 from layerdiff.engine.text_stream import TextStream, Token
+from layerdiff.models.token_bytes import token_name
 
 Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
@@ -96,11 +97,7 @@ class _Reply(ABC):
         return {"usage": {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}}
 
     def label(self, token: int) -> str:
-        """Distinct for distinct bytes, even where they are no whole characters."""
-        try:
-            return self.spell(token).decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.spell(token))
+        return token_name(self.spell(token))
 
 
 def _finite(logprob: float | None) -> float | None:
@@ -149,10 +146,8 @@ class _Chat(_Reply):
     _has_begun = False
 
     def content(self, tokens: Sequence[Token], streamed: bool) -> Json:
-        message = ({} if self._has_begun else {"role": "assistant"}) | {
-            "content": "".join(each.text for each in tokens)
-        }
-        content: Json = {"delta" if streamed else "message": message}
+        role, text = {} if self._has_begun else {"role": "assistant"}, "".join(each.text for each in tokens)
+        content: Json = {"delta" if streamed else "message": role | {"content": text}}
         self._has_begun = True
         if self.with_logprobs:
             content["logprobs"] = {
