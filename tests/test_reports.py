@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +16,7 @@ from layerdiff.report.files import read_report
 from layerdiff.report.json_format import from_json, to_json
 from layerdiff.report.markdown import to_markdown
 from layerdiff.report.result import Result
-from layerdiff.report.terminal import to_text
+from layerdiff.report.terminal import print_report, to_text
 
 NAMES = [f"layers.{layer}.q_rope" for layer in range(30)]
 NODES = [
@@ -62,6 +64,27 @@ def test_many_faults_still_fit_one_screen():
     assert len(lines) <= 60
     assert max(map(len, lines)) <= 80
     assert "200 faults" in lines[0]
+
+
+def test_a_terminal_gets_the_same_text_in_colour(monkeypatch, capsys):
+    report = replace(REPORT, notes=["[bold]x[/bold] :smile:"])
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setattr("os.environ", {"TERM": "xterm", "COLUMNS": "60"})
+    print_report(report)
+    shown = capsys.readouterr().out
+    assert shown.startswith("\x1b[1;31mDIVERGES")
+    assert re.sub(r"\x1b\[[\d;]*m", "", shown) == to_text(report, 60) + "\n"
+
+
+def test_a_report_replaces_neither_its_trace_nor_a_pipe(cli, tiny_model, tmp_path):
+    trace = tmp_path / "outputs.json"
+    trace.write_text("precious")
+    for command in (["show", trace], ["diff", trace, trace], ["check", trace, "--model", tiny_model("llama")]):
+        done = cli(*command, "--report", trace)
+        assert (done.status, "would replace the trace" in done.err, trace.read_text()) == (2, True, "precious")
+    os.mkfifo(tmp_path / "pipe.md")
+    with pytest.raises(InputError, match="cannot be written"):
+        Result.of(REPORT).save(tmp_path / "pipe.md")
 
 
 def test_markdown_has_the_table_and_both_lists():

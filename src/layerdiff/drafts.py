@@ -1,11 +1,17 @@
 """Output that appears whole or not at all, whatever stops the writer."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from layerdiff.errors import InputError
+
+
+def may_create(path: Path) -> bool:
+    folder = next((parent for parent in path.absolute().parents if parent.exists()), None)
+    return folder is not None and folder.is_dir() and os.access(folder, os.W_OK)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from layerdiff.analysis.check import Examination
 from layerdiff.analysis.judge import Yardstick, compare, tally
 from layerdiff.analysis.observation import Observation
 from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
+from layerdiff.drafts import may_create
 from layerdiff.errors import InputError
 from layerdiff.finding import Finding, Report
 from layerdiff.graph.node import Node
@@ -20,7 +21,6 @@ from layerdiff.graph.operations import Embed
 from layerdiff.graph.plan import make_plan
 from layerdiff.numerics.formats import Array
 from layerdiff.report.explanation import explain
-from layerdiff.report.files import may_create
 from layerdiff.report.markdown import bulleted, escaped, labelled
 from layerdiff.report.text import counted, figure, shortened
 from layerdiff.trace.trace import Record, Trace

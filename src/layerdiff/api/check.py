@@ -82,6 +82,7 @@ def check(
         raise InputError("No model was given. Pass --model with a Hugging Face id, a model folder or a GGUF file.")
     # Whatever can be refused is refused before the engine runs.
     judging = Judging(report, allow, baseline, faults, precision, budget)
+    check_report_paths(report, inputs=trace if isinstance(trace, list) else [trace])
     names_paths = check_report_paths(save_names, (".toml",))
     repro_folder = None if repro is None else check_repro_folder(repro)
     runner = None if engine is None else find_engine(engine, for_engine)

@@ -6,7 +6,7 @@ from layerdiff.analysis.diff.measuring import Tolerance
 from layerdiff.errors import InputError
 from layerdiff.progress import Progress, silent
 from layerdiff.report.files import ReportPaths, check_report_paths
-from layerdiff.report.trace_tables import DiffResult
+from layerdiff.report.result import DiffResult
 from layerdiff.trace.ranks import first_rank
 from layerdiff.trace.reading import TraceSource, read_trace
 from layerdiff.trace.renaming import Names, rename
@@ -22,7 +22,7 @@ def diff(
     progress: Progress = silent,
 ) -> DiffResult:
     """Compare two traces, or find the odd one out among more. The arguments are the options of `layerdiff diff`."""
-    paths = check_report_paths(report)
+    paths = check_report_paths(report, inputs=traces)
     tolerance = None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
     if tolerance and not (tolerance.absolute >= 0 and tolerance.relative >= 0):
         raise InputError("--atol and --rtol cannot be negative or NaN. Give numbers such as 1e-5.")

@@ -7,9 +7,15 @@ from typing import get_args
 
 from layerdiff.finding import Cause, Change, Finding, Provenance, Report, State
 from layerdiff.report.text import counted, figure, shortened
+from layerdiff.report.trace_results import Listing
 
 _SOURCES = {"file": "the model file", "server": "the server", "capture": "the capture, not the engine"}
 _LAYER = re.compile(r"^(layers|blk)\.\d+\.|-\d+$")
+
+
+def shown_verdict(report: Report) -> str:
+    """A listing compares nothing, so it has a verdict only where it finds the capture faulty."""
+    return "listing" if isinstance(report, Listing) and not report.findings else report.verdict
 
 
 def headline(report: Report) -> str:

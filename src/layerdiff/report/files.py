@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from copy import copy
 from pathlib import Path
 
-from layerdiff.drafts import drafted
+from layerdiff.drafts import drafted, may_create
 from layerdiff.errors import InputError
 from layerdiff.finding import Report
 from layerdiff.report.html import to_html
@@ -19,20 +19,20 @@ ReportPaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 _RENDERERS: dict[str, Callable[[Report], str]] = {".json": to_json, ".md": to_markdown, ".html": to_html}
 
 
-def check_report_paths(paths: ReportPaths, suffixes: Collection[str] = tuple(_RENDERERS)) -> list[Path]:
-    """Refuse, before any long work, what could not be written after it."""
+def check_report_paths(
+    paths: ReportPaths, suffixes: Collection[str] = tuple(_RENDERERS), inputs: Iterable[object] = ()
+) -> list[Path]:
+    """Refuse, before any long work, what could not be written after it, or would replace one of the `inputs`."""
+    sources = {os.path.realpath(user_path(each)) for each in inputs if isinstance(each, str | os.PathLike)}
     listed = [user_path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())]
     for path in listed:
         if path.suffix.lower() not in suffixes:
             raise InputError(f"Cannot tell the report format of {path}. End its name with {' or '.join(suffixes)}.")
-        if path.is_dir() or not may_create(path):
+        if (path.exists() and not path.is_file()) or not may_create(path):
             raise InputError(f"The report {path} cannot be written. Name a file in a folder that you may write to.")
+        if os.path.realpath(path) in sources:
+            raise InputError(f"The report {path} would replace the trace of that name. Name another file.")
     return listed
-
-
-def may_create(path: Path) -> bool:
-    folder = next((parent for parent in path.absolute().parents if parent.exists()), None)
-    return folder is not None and folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def needs_detail(paths: ReportPaths) -> bool:
@@ -47,7 +47,7 @@ def save_reports(report: Report, paths: ReportPaths) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    with drafted(path.resolve()) as draft:
+    with drafted(Path(os.path.realpath(path))) as draft:
         # A file name that is not UTF-8, or an escape in someone's JSON, can hold half a surrogate pair.
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 

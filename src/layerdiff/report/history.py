@@ -7,7 +7,7 @@ from datetime import datetime
 from layerdiff.finding import Change, Provenance, Report
 from layerdiff.report.explanation import describe_change, headline, progress_made
 from layerdiff.report.markdown import bulleted, escaped, labelled
-from layerdiff.report.terminal import wrapped
+from layerdiff.report.terminal import Entry, laid_out
 
 _SHORT_HASH = 10
 
@@ -39,15 +39,12 @@ class History:
     untested: list[str]
 
     def to_text(self, width: int | None = None) -> str:
-        def entry(lead: str, text: str) -> str:
-            return lead + f"\n{' ' * len(lead)}".join(wrapped(text, len(lead), width))
-
         blocks = [
-            [entry(f"{number}. ", heading), *(entry(f"   {label:<12}", text) for label, text in lines)]
+            [Entry(f"{number}. ", heading), *(Entry(f"   {label:<12}", text) for label, text in lines)]
             for number, heading, lines in self._timeline()
         ]
-        blocks += [[title, *(entry(" - ", line) for line in lines)] for title, lines in self._lists()]
-        return "\n\n".join("\n".join(block) for block in blocks)
+        blocks += [[Entry(title), *(Entry(" - ", line) for line in lines)] for title, lines in self._lists()]
+        return laid_out(blocks, width)
 
     def to_markdown(self) -> str:
         blocks = ["# layerdiff: history"]

@@ -13,9 +13,11 @@ from layerdiff.report.explanation import (
     parameters,
     particulars,
     progress_made,
+    shown_verdict,
 )
 from layerdiff.report.pairing import PAIRING_COLUMNS, pairing_rows
 from layerdiff.report.text import figure, printable
+from layerdiff.report.trace_tables import trace_tables
 
 # An underscore between letters or digits is not markup, and node names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
@@ -28,7 +30,7 @@ _NODE_COLUMNS = (
 
 
 def to_markdown(report: Report) -> str:
-    blocks = [f"# layerdiff: {report.verdict}", escaped(headline(report))]
+    blocks = [f"# layerdiff: {shown_verdict(report)}", escaped(headline(report))]
     if report.baseline:
         changes = report.baseline.changes
         blocks += [f"## Since {escaped(report.baseline.name)}", progress_made(changes)]
@@ -41,6 +43,7 @@ def to_markdown(report: Report) -> str:
         ("Input", labelled(facts(report))),
         ("Pairing", table(PAIRING_COLUMNS, pairing_rows(report))),
         ("Nodes", table(_NODE_COLUMNS, map(_node_row, report.nodes))),
+        *((title, table(rows[0], rows[1:])) for title, rows in trace_tables(report)),
     ):
         blocks += [f"## {title}", body] if body else []
     return "\n\n".join(filter(None, blocks)) + "\n"

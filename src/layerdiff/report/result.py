@@ -8,7 +8,9 @@ from layerdiff.report.files import ReportPaths, save_reports
 from layerdiff.report.html import to_html
 from layerdiff.report.json_format import to_json
 from layerdiff.report.markdown import to_markdown
-from layerdiff.report.terminal import to_text
+from layerdiff.report.terminal import tables_to_text, to_text
+from layerdiff.report.text import printable
+from layerdiff.report.trace_results import DiffReport, Listing
 
 
 class Result(Report):
@@ -16,13 +18,14 @@ class Result(Report):
 
     @classmethod
     def of(cls, report: Report) -> Self:
-        return cls(**{each.name: getattr(report, each.name) for each in fields(Report)})
+        return cls(**{each.name: getattr(report, each.name) for each in fields(cls)})
 
     def __str__(self) -> str:
         return to_text(self)
 
-    # A notebook or a failed assertion shows the repr, and the table of nodes would bury the verdict.
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        """A notebook or a failed assertion shows it, and the table of nodes would bury the verdict."""
+        return str(self)
 
     def to_json(self) -> str:
         return to_json(self)
@@ -36,3 +39,15 @@ class Result(Report):
     def save(self, paths: ReportPaths) -> None:
         """Write one or more `.json`, `.md` or `.html` files."""
         save_reports(self, paths)
+
+
+class DiffResult(Result, DiffReport):
+    def __str__(self) -> str:
+        return f"{to_text(self)}\n\n{tables_to_text(self)}"
+
+
+class ShowResult(Result, Listing):
+    def __str__(self) -> str:
+        # The report's first line is a verdict, and a listing has none.
+        remarks = to_text(self).partition("\n\n")[2]
+        return f"{printable(self.summary)}\n\n{tables_to_text(self)}\n\n{remarks}".rstrip()

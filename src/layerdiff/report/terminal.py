@@ -1,33 +1,39 @@
 """The report on one screen. The files hold what does not fit."""
 
-import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from layerdiff.finding import Report
+from layerdiff.finding import Baseline, Report
 from layerdiff.report.explanation import describe_change, explain, headline, marked_title, progress_made
 from layerdiff.report.text import counted, printable
+from layerdiff.report.trace_tables import Row, trace_tables
 
-_STYLES = {"agrees": "1;32", "diverges": "1;31", "inconclusive": "1;33", "title": "1", "label": "2"}
+_VERDICT_STYLES = {"agrees": "bold green", "diverges": "bold red", "inconclusive": "bold yellow"}
 _FULL_FINDINGS, _LISTED_FINDINGS, _LISTED_REMARKS = 5, 12, 5
 _WIDEST = 120
 
 
+@dataclass(frozen=True)
+class Entry:
+    """A text that hangs beside its lead. The styles are Rich's."""
+
+    lead: str = ""
+    text: str = ""
+    lead_style: str = "dim"
+    style: str = ""
+
+    def body(self, width: int | None) -> str:
+        """Without a width no line is broken, so that piped output can be searched."""
+        text, indent = printable(self.text), len(self.lead)
+        lines = textwrap.wrap(text, max(width - indent, 20), break_on_hyphens=False) if width else [text]
+        return f"\n{' ' * indent}".join(lines)
+
+
 def print_report(report: Report) -> None:
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    print_text(to_text(report, output_width(), colour))
-
-
-def output_width() -> int | None:
-    return min(shutil.get_terminal_size().columns, _WIDEST) if sys.stdout.isatty() else None
-
-
-def wrapped(text: str, indent: int, width: int | None) -> list[str]:
-    """The lines of a text that starts `indent` columns in."""
-    text = printable(text)
-    return textwrap.wrap(text, max(width - indent, 20), break_on_hyphens=False) if width else [text]
+    print_text(_styled(report) if sys.stdout.isatty() else to_text(report))
 
 
 def print_text(text: str) -> None:
@@ -36,41 +42,72 @@ def print_text(text: str) -> None:
     print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
 
-def to_text(report: Report, width: int | None = None, colour: bool = False) -> str:
-    """Without a width no line is broken, so that a piped report can be searched."""
+def output_width() -> int | None:
+    return min(shutil.get_terminal_size().columns, _WIDEST) if sys.stdout.isatty() else None
 
-    def paint(text: str, style: str) -> str:
-        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if colour and style else text
 
-    def entry(lead: str, text: str, lead_style: str = "label", style: str = "") -> str:
-        lines = wrapped(text, len(lead), width)
-        return paint(lead, lead_style) + f"\n{' ' * len(lead)}".join(paint(line, style) for line in lines)
+def laid_out(blocks: Sequence[Sequence[Entry]], width: int | None) -> str:
+    return "\n\n".join("\n".join(each.lead + each.body(width) for each in block) for block in blocks)
 
-    def remarks(label: str, texts: list[str]) -> Iterator[str]:
-        shown = texts if len(texts) <= _LISTED_REMARKS + 1 else texts[:_LISTED_REMARKS]
-        if len(shown) < len(texts):
-            shown.append(f"and {len(texts) - len(shown)} more, which --report FILE.md lists")
-        for index, text in enumerate(shown):
-            yield entry(f"{'' if index else label:<12}", text)
 
-    blocks = [[entry(f"{report.verdict.upper()}  ", headline(report), report.verdict)]]
-    if report.baseline:
-        blocks.append([entry("", f"Since {report.baseline.name}: {progress_made(report.baseline.changes)}", "")])
-        # The titles below already mark what is still there.
-        news = [each for each in report.baseline.changes if each.state != "still there" or each.caveat][
-            :_LISTED_FINDINGS
-        ]
-        blocks[-1] += [entry(f"   {each.state:<12}", describe_change(each)) for each in news]
-    for number, finding in enumerate(report.findings[:_LISTED_FINDINGS], 1):
-        title = entry(f"{number}. ", marked_title(finding), "title", "title")
-        if number <= _FULL_FINDINGS:
-            blocks.append([title, *(entry(f"   {label:<7} ", text) for label, text in explain(finding, report))])
-        elif number == _FULL_FINDINGS + 1:
-            blocks.append([title])
-        else:
-            blocks[-1].append(title)
-    if len(report.findings) > _FULL_FINDINGS:
-        rest = counted(len(report.findings) - _FULL_FINDINGS, "fault")
-        blocks[-1].append(f"--report FILE.md has the details of the last {rest}.")
-    blocks.append([*remarks("Note", report.notes), *remarks("Not checked", report.gaps)])
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+def to_text(report: Report, width: int | None = None) -> str:
+    return laid_out(_blocks(report), width)
+
+
+def tables_to_text(report: Report, whole: bool = False) -> str:
+    return "\n\n".join(f"{title}\n{_aligned(rows)}" for title, rows in trace_tables(report, whole))
+
+
+def _styled(report: Report) -> str:
+    from rich.console import Console
+    from rich.text import Text
+
+    console, width = Console(soft_wrap=True), output_width()
+    with console.capture() as capture:
+        for block in _blocks(report):
+            for each in block:
+                console.print(Text.assemble((each.lead, each.lead_style), (each.body(width), each.style)))
+            console.line()
+    return capture.get().rstrip("\n")
+
+
+def _blocks(report: Report) -> list[list[Entry]]:
+    blocks = [
+        [Entry(f"{report.verdict.upper()}  ", headline(report), _VERDICT_STYLES[report.verdict])],
+        _since(report.baseline) if report.baseline else [],
+        *_findings(report),
+        [*_remarks("Note", report.notes), *_remarks("Not checked", report.gaps)],
+    ]
+    return [block for block in blocks if block]
+
+
+def _since(baseline: Baseline) -> list[Entry]:
+    # The findings' titles already mark what is still there.
+    news = [each for each in baseline.changes if each.state != "still there" or each.caveat]
+    return [
+        Entry(text=f"Since {baseline.name}: {progress_made(baseline.changes)}"),
+        *(Entry(f"   {each.state:<12}", describe_change(each)) for each in news[:_LISTED_FINDINGS]),
+    ]
+
+
+def _findings(report: Report) -> Iterator[list[Entry]]:
+    listed = report.findings[:_LISTED_FINDINGS]
+    titles = [Entry(f"{number}. ", marked_title(each), "bold", "bold") for number, each in enumerate(listed, 1)]
+    for title, finding in zip(titles[:_FULL_FINDINGS], listed, strict=False):
+        yield [title, *(Entry(f"   {label:<7} ", text) for label, text in explain(finding, report))]
+    if rest := report.findings[_FULL_FINDINGS:]:
+        hint = f"--report FILE.md has the details of the last {counted(len(rest), 'fault')}."
+        yield [*titles[_FULL_FINDINGS:], Entry(text=hint)]
+
+
+def _remarks(label: str, texts: list[str]) -> list[Entry]:
+    if len(texts) > _LISTED_REMARKS + 1:
+        texts = [*texts[:_LISTED_REMARKS], f"and {len(texts) - _LISTED_REMARKS} more, which --report FILE.md lists"]
+    return [Entry(f"{'' if index else label:<12}", text) for index, text in enumerate(texts)]
+
+
+def _aligned(rows: Sequence[Row]) -> str:
+    """Columns that hold nothing are left out."""
+    columns = [list(map(printable, column)) for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in zip(*columns, strict=True))

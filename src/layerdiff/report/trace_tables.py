@@ -1,94 +1,47 @@
 """The tables that `diff` and `show` add to a report."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import fields
-from typing import Self
+from collections.abc import Iterator
 
 from layerdiff.finding import Report
-from layerdiff.report.files import ReportPaths, check_report_paths, save_reports
-from layerdiff.report.markdown import table, to_markdown
-from layerdiff.report.result import Result
-from layerdiff.report.terminal import to_text
-from layerdiff.report.text import figure, printable
+from layerdiff.report.text import figure
 from layerdiff.report.trace_results import DiffReport, Listing, PairDiff, TensorDiff, TensorSummary
 
 Row = tuple[str, ...]
+Table = tuple[str, list[Row]]
+"""A title and rows, the headings first."""
 
 _BEFORE, _AFTER = 3, 5  # rows around the first divergence
+_SUMMARY_HEADINGS = ("Name", "Node", "Type", "Shape", "Min", "Max", "Mean", "Std", "Remarks")
 
 
-class Tabled(Result):
-    """A result with tables of its own."""
-
-    @classmethod
-    def of(cls, report: Report) -> Self:
-        return cls(**{each.name: getattr(report, each.name) for each in fields(report)})
-
-    def tables(self, whole: bool) -> Iterator[tuple[str, list[Row]]]:
-        """Titles and rows, the headings first. Unless `whole`, only what fits a screen."""
-        yield from ()
-
-    def tables_as_text(self, whole: bool = False) -> str:
-        return "\n\n".join(f"{title}\n{_aligned(rows)}" for title, rows in self.tables(whole))
-
-    def __str__(self) -> str:
-        return f"{to_text(self)}\n\n{self.tables_as_text()}".rstrip()
-
-    def __repr__(self) -> str:
-        return str(self)
-
-    def to_markdown(self) -> str:
-        return to_markdown(self) + self._tables_as_markdown()
-
-    def save(self, paths: ReportPaths) -> None:
-        for path in check_report_paths(paths):
-            save_reports(self, path)
-            if path.suffix.lower() == ".md":
-                with path.open("a", encoding="utf-8") as file:
-                    file.write(self._tables_as_markdown())
-
-    def _tables_as_markdown(self) -> str:
-        return "".join(f"\n## {title}\n\n{table(rows[0], rows[1:])}\n" for title, rows in self.tables(True))
+def trace_tables(report: Report, whole: bool = True) -> list[Table]:
+    """Unless `whole`, only what fits a screen. Other commands' reports have none."""
+    if isinstance(report, Listing):
+        return [("Tensors", [_SUMMARY_HEADINGS, *map(_summary_row, report.tensors)])]
+    return [_agreement(report), *_pair_tables(report, whole)] if isinstance(report, DiffReport) else []
 
 
-class DiffResult(Tabled, DiffReport):
-    def tables(self, whole: bool) -> Iterator[tuple[str, list[Row]]]:
-        several = len(self.traces) > 2
-        cells = {frozenset(pair.sides): _cell(pair) for pair in self.pairs}
-        columns = tuple(self.traces) if several else ()
-        rows = [
-            (letter, path, *(cells.get(frozenset((letter, other)), "") for other in columns))
-            for letter, path in self.traces.items()
-        ]
-        yield "Agreement (largest error)" if several else "Traces", [("", "Trace", *columns), *rows]
-        for pair in self.pairs:
-            tensors = pair.tensors
-            if not whole:
-                at = next((index for index, each in enumerate(tensors) if each.name == pair.first_divergence), None)
-                tensors = [] if several or at is None else tensors[max(at - _BEFORE, 0) : at + 1 + _AFTER]
-            if tensors:
-                title = " against ".join(pair.sides)
-                if len(tensors) < len(pair.tensors):
-                    title += f", {len(tensors)} of {len(pair.tensors)} tensors (--all lists every one)"
-                yield title, [_diff_headings(pair, whole), *(_diff_row(each, whole) for each in tensors)]
+def _agreement(report: DiffReport) -> Table:
+    cells = {frozenset(pair.sides): _cell(pair) for pair in report.pairs}
+    columns = tuple(report.traces) if len(report.traces) > 2 else ()
+    rows = [
+        (letter, path, *(cells.get(frozenset((letter, other)), "") for other in columns))
+        for letter, path in report.traces.items()
+    ]
+    return "Agreement (largest error)" if columns else "Traces", [("", "Trace", *columns), *rows]
 
 
-class ShowResult(Tabled, Listing):
-    def tables(self, whole: bool) -> Iterator[tuple[str, list[Row]]]:
-        headings = ("Name", "Node", "Type", "Shape", "Min", "Max", "Mean", "Std", "Remarks")
-        yield "Tensors", [headings, *map(_summary_row, self.tensors)]
-
-    def __str__(self) -> str:
-        # The report's first line is a verdict, and a listing has none.
-        remarks = to_text(self).partition("\n\n")[2]
-        return f"{printable(self.summary)}\n\n{self.tables_as_text()}\n\n{remarks}".rstrip()
-
-
-def _aligned(rows: Sequence[Row]) -> str:
-    """Columns that hold nothing are left out."""
-    columns = [[printable(cell) for cell in column] for column in zip(*rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+def _pair_tables(report: DiffReport, whole: bool) -> Iterator[Table]:
+    for pair in report.pairs:
+        tensors = pair.tensors
+        if not whole:
+            at = next((index for index, each in enumerate(tensors) if each.name == pair.first_divergence), None)
+            tensors = [] if len(report.traces) > 2 or at is None else tensors[max(at - _BEFORE, 0) : at + 1 + _AFTER]
+        if tensors:
+            title = " against ".join(pair.sides)
+            if len(tensors) < len(pair.tensors):
+                title += f", {len(tensors)} of {len(pair.tensors)} tensors (--all lists every one)"
+            yield title, [_diff_headings(pair, whole), *(_diff_row(each, whole) for each in tensors)]
 
 
 def _figures(*values: float | None) -> Row:

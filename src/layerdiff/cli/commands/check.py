@@ -23,7 +23,7 @@ from layerdiff.cli.options import (
 )
 from layerdiff.cli.output import ReportOption, finish, progress_bar
 from layerdiff.cli.trace_options import NamesOption
-from layerdiff.report.files import needs_detail
+from layerdiff.report.files import check_report_paths, needs_detail
 
 
 class _Parser(TyperCommand):
@@ -87,6 +87,7 @@ def command(
     """
     from layerdiff.api.check import check
 
+    check_report_paths(report, inputs=traces or ())
     with progress_bar() as progress:
         result = check(
             [*traces] if traces else None,

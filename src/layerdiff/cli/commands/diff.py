@@ -9,7 +9,7 @@ import typer
 from layerdiff.cli.failure import reader_may_leave
 from layerdiff.cli.output import ReportOption, progress_bar
 from layerdiff.cli.trace_options import NamesOption
-from layerdiff.report.terminal import print_report, print_text
+from layerdiff.report.terminal import print_report, print_text, tables_to_text
 
 
 def command(
@@ -30,5 +30,5 @@ def command(
         result = diff(*traces, atol=atol, rtol=rtol, precision=precision, names=names, report=report, progress=progress)
     with reader_may_leave():
         print_report(result)
-        print_text(f"\n{result.tables_as_text(whole)}")
+        print_text(f"\n{tables_to_text(result, whole)}")
     sys.exit(result.exit_status)

@@ -15,7 +15,7 @@ from layerdiff.report.html.node_map import SHADES, lay_out
 from layerdiff.report.html.plots import plot_data
 from layerdiff.report.pairing import PAIRING_COLUMNS, pairing_rows
 from layerdiff.report.text import printable
-from layerdiff.report.trace_results import Listing
+from layerdiff.report.trace_tables import trace_tables
 
 
 def render(report: Report) -> str:
@@ -30,15 +30,14 @@ def render(report: Report) -> str:
     environment.filters["unbroken"] = _unbroken
     data = plot_data(report)
     plotted = bool(data["depth"])
-    tables = getattr(report, "tables", None)  # those of diff and show
     return environment.get_template("page.html").render(
         report=report,
-        verdict="listing" if isinstance(report, Listing) and not report.findings else report.verdict,
+        verdict=explanation.shown_verdict(report),
         words=explanation,
         map=lay_out(report),
         shades=SHADES,
         node_indices={node.name: index for index, node in enumerate(report.nodes)},
-        tables=list(tables(True)) if tables else [],
+        tables=trace_tables(report),
         pairing=[PAIRING_COLUMNS, *pairing_rows(report)],
         style=_own("page.css"),
         script=_own("page.js"),
