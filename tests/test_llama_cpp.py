@@ -32,7 +32,7 @@ SETTINGS = {
 def bridge_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("bridges")
-        patch.setattr("layerdiff.capturing.llama_cpp.compiling.cache_folder", lambda: folder)
+        patch.setattr("layerdiff.capturing.llama_cpp.compiling.user_cache_path", lambda name: folder)
         yield
 
 

@@ -8,6 +8,20 @@ from typing import Any, Self
 from layerdiff.errors import InputError
 from layerdiff.untrusted import user_path
 
+_MOST_THREADS = 256
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not 1 <= threads <= _MOST_THREADS:
+        raise InputError(f"--threads is {threads}. Give 1 to {_MOST_THREADS}.")
+
+
+def usable_cores() -> int:
+    """Within this process's affinity and its container's quota. Threads that spin must not outnumber them."""
+    from loky import cpu_count
+
+    return int(cpu_count())
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -28,9 +42,9 @@ class EngineOptions:
     fault: str | None = None
 
     def __post_init__(self) -> None:
-        for name, count in (("--threads", self.threads), ("--batch-size", self.batch_size)):
-            if count is not None and count < 1:
-                raise InputError(f"{name} is {count}. Give 1 or more.")
+        check_threads(self.threads)
+        if self.batch_size is not None and self.batch_size < 1:
+            raise InputError(f"--batch-size is {self.batch_size}. Give 1 or more.")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:

@@ -1,6 +1,7 @@
 """Loads a model onto a backend, with any fault that was asked for."""
 
 from layerdiff import limits
+from layerdiff.capturing.options import check_threads
 from layerdiff.engine.backend import Backend, Settings, load_backend
 from layerdiff.engine.planting import plant
 from layerdiff.errors import InputError
@@ -9,7 +10,6 @@ from layerdiff.models.model import Model
 
 _DEFAULT_CONTEXT = 8192
 _CHUNK, _GPU_CHUNK = 128, 512
-_MOST_THREADS = 256
 
 
 def prepare(
@@ -34,8 +34,7 @@ def prepare(
     most = model.longest_input or limits.TOKENS.most
     if not 1 <= context <= most:
         raise InputError(f"--context is {context:,}. Give 1 to {most:,} for this model.")
-    if threads is not None and not 1 <= threads <= _MOST_THREADS:
-        raise InputError(f"--threads is {threads}. Give 1 to {_MOST_THREADS}.")
+    check_threads(threads)
     # LongRoPE picks its frequencies by where a call ends, so there chunks would change the result.
     whole = any(isinstance(node.operation, Rope) and node.operation.long_divisors for node in model.graph)
     model, planted = plant(model, fault) if fault is not None else (model, "")

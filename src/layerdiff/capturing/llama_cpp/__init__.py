@@ -7,10 +7,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from layerdiff import limits
 from layerdiff.capturing.child import running
 from layerdiff.capturing.llama_cpp.builds import Build, find_build
 from layerdiff.capturing.llama_cpp.compiling import bridge_for
-from layerdiff.capturing.options import EngineOptions
+from layerdiff.capturing.options import EngineOptions, usable_cores
 from layerdiff.dialects.llama_cpp.rounding import CACHE_FORMATS
 from layerdiff.dialects.uncaptured import UNCAPTURED_LOGITS
 from layerdiff.errors import InputError
@@ -24,6 +25,7 @@ OPTIONS = {"llama_cpp", "flash_attention", "cache_type_k", "cache_type_v", "gpu_
 
 _BATCH_SIZE = 512  # llama.cpp's own default for one evaluation of its graph
 _OUTPUTS = 8  # logits for each call: enough to judge, and fewer than a prefill has, as in real use
+_MOST_DEFAULT_THREADS = 8
 _REFUSED, _CANNOT_WRITE, _CANNOT_LOAD = 2, 4, 127
 
 
@@ -46,7 +48,7 @@ def run_bridge(
     _check(model, options)
     build = find_build(options.llama_cpp)
     program = bridge_for(build, progress)
-    size = options.batch_size or _BATCH_SIZE
+    size = min(options.batch_size or _BATCH_SIZE, limits.TOKENS.most)  # the bridge reads it as a C int
     # llama.cpp would split a longer call in the same way, but unseen.
     calls = [call[start : start + size] for call in run.as_calls() for start in range(0, len(call), size)]
     settings = _settings(build, options) | {
@@ -90,14 +92,10 @@ def _check(model: Model, options: EngineOptions) -> None:
     for cache_type in (options.cache_type_k, options.cache_type_v):
         if cache_type is not None and cache_type not in CACHE_FORMATS:
             raise InputError(f"Unknown cache type {cache_type!r}. Use one of {', '.join(CACHE_FORMATS)}.")
-    for name, count in (("--threads", options.threads), ("--batch-size", options.batch_size)):
-        if count is not None and count < 1:
-            raise InputError(f"{name} is {count}. Give 1 or more.")
 
 
 def _settings(build: Build, options: EngineOptions) -> dict[str, object]:
     libraries = build.libraries[0].parent
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return {
         "libraries": libraries,
         "programs": libraries.parent / "bin",
@@ -105,8 +103,7 @@ def _settings(build: Build, options: EngineOptions) -> dict[str, object]:
         "cache_type_k": options.cache_type_k,
         "cache_type_v": options.cache_type_v,
         "gpu_layers": options.gpu_layers,
-        # ggml's threads spin while they wait, so one more than there are cores is very slow.
-        "threads": options.threads or min(cores, 8),
+        "threads": options.threads or min(usable_cores(), _MOST_DEFAULT_THREADS),
         "outputs": _OUTPUTS,
     }
 

@@ -6,37 +6,28 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from layerdiff.capturing.llama_cpp.builds import Build
+from layerdiff.drafts import drafted, may_create
 from layerdiff.errors import InputError
 from layerdiff.progress import Progress
 
 _SOURCE = Path(__file__).with_name("bridge.c")
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerdiff"
-
-
 def bridge_for(build: Build, progress: Progress) -> Path:
     """The program. It links the build's libraries when it runs, so only changed headers need a new one."""
-    cache = cache_folder()
+    cache = user_cache_path("layerdiff")
     program = cache / f"llama-cpp-bridge-{_fingerprint(build)}"
     if not program.is_file():
         progress("Compiling the bridge to llama.cpp", 0)
-        try:
-            cache.mkdir(parents=True, exist_ok=True)
-            # Renamed into place, so that another check never runs half a file.
-            with tempfile.TemporaryDirectory(dir=cache) as folder:
-                _compile(build, Path(folder) / "bridge")
-                (Path(folder) / "bridge").replace(program)
-        except OSError as error:
-            raise InputError(
-                f"The bridge to llama.cpp cannot be built in {cache} ({error.strerror}). "
-                "Set XDG_CACHE_HOME to a folder that you can write to."
-            ) from None
+        if not may_create(program):
+            raise InputError(f"The bridge cannot be built in {cache}. Set XDG_CACHE_HOME to another folder.")
+        with drafted(program) as draft:  # so that another check never runs half a file
+            _compile(build, draft)
     return program
 
 
@@ -50,14 +41,13 @@ def _fingerprint(build: Build) -> str:
 
 
 def _compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CC", ""))
-    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
-        if shutil.which(command[0]):
-            return command
-    raise InputError(
-        f"Capture from llama.cpp needs a C compiler, and {f'CC={chosen[0]} was not' if chosen else 'none was'} found. "
-        "Install gcc or clang (`apt install gcc`, `xcode-select --install`), or set CC to one."
-    )
+    command = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    if not shutil.which(command[0]):
+        raise InputError(
+            f"Capture from llama.cpp needs a C compiler, and {command[0]} was not found. "
+            "Install gcc or clang (`apt install gcc`, `xcode-select --install`), or set CC to one."
+        )
+    return command
 
 
 def _compile(build: Build, program: Path) -> None:

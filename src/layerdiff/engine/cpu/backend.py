@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-from numba.core.config import NUMBA_DEFAULT_NUM_THREADS
 
+from layerdiff.capturing.options import usable_cores
 from layerdiff.engine.backend import Backend, Observer, Settings
 from layerdiff.engine.cpu.functions import ACTIVATIONS
 from layerdiff.engine.cpu.layouts import WEIGHT_TYPES
@@ -32,7 +32,7 @@ class CpuBackend(Backend):
         # Beside 8-bit activations a float16 cache costs no accuracy. Other models stay in float32 throughout.
         narrow = quantised and HAS_HALF
         self.precision = Precision(points={"cache": FLOAT16} if narrow else {}, quantised_operands=quantised)
-        threads = settings.threads or min(NUMBA_DEFAULT_NUM_THREADS, _MOST_DEFAULT_THREADS)
+        threads = settings.threads or min(usable_cores(), _MOST_DEFAULT_THREADS)
         self._program = Program(model, self._steps, settings, threads, "float16" if narrow else "float32")
         self._team = Team(self._program.stages, threads, self._program.memory)
         self._plain = PlainPath(model, settings.context)
