@@ -174,8 +174,8 @@ def _compute(
         parts.append(
             _apply(version, context, live, [None if each is None else each[members[first]] for each in sources])
         )
-        lanes[members] = total + inverse
-        total += len(first)
+        lanes[members] = total + inverse % len(parts[-1])  # one lane, if it ignores the inputs that differ
+        total += len(parts[-1])
     return _Value(context.rows, parts[0] if len(parts) == 1 else np.concatenate(parts), lanes if total > 1 else None)
 
 
