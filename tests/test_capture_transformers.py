@@ -88,7 +88,9 @@ def test_as_many_tokens_as_heads(name, count, tiny_model, tmp_path):
     model = load(tiny_model(name))
     with capture_model(model, tmp_path):
         model(IDS[:, :count])
-    assert layerdiff.check(tmp_path, tiny_model(name)).verdict == "agrees"
+    report = layerdiff.check(tmp_path, tiny_model(name))
+    assert report.verdict == "agrees"
+    assert len(report.nodes) == len(read_trace(tmp_path).records)
 
 
 def copied_and_borrowed(model, folder, monkeypatch):

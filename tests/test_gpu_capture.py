@@ -89,13 +89,21 @@ def test_the_recorder_copies_at_once_and_writes_later(tmp_path, monkeypatch, sta
             torch.cuda._sleep(1_000_000)
             recorder.record(f"step{step}", buffer.fill_(step).T)
             buffer.fill_(-1)
-            recorder.record(f"host{step}", np.full(2, step))
+            recorder.record(f"host{step}", torch.full((2,), step, dtype=torch.bfloat16))
             assert not staging or torch.cuda.memory_allocated() - before <= 1 << 20
         assert staging or not layerdiff.read_trace(tmp_path / "trace").records
     records = layerdiff.read_trace(tmp_path / "trace").records
     assert [record.name for record in records] == [f"{kind}{step}" for step in range(30) for kind in ("step", "host")]
     assert all((record.load() == index // 2).all() for index, record in enumerate(records))
     assert (records[0].type, records[0].shape) == ("bfloat16", (1024, 64))
+
+
+@needs_gpu
+def test_a_large_tensor_reaches_the_host_whole(tmp_path):
+    values = torch.randn(3000, 7001, device="cuda").T
+    with layerdiff.Recorder(tmp_path / "trace") as recorder:
+        recorder.record("logits", values)
+    np.testing.assert_array_equal(layerdiff.read_trace(tmp_path / "trace").records[0].load(), values.cpu().numpy())
 
 
 @needs_gpu

@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from layerdiff.errors import InputError
-from layerdiff.numerics.formats import Array
 from layerdiff.trace.arrays import to_stored
 from layerdiff.trace.folder import DATA, FORMAT, INDEX, VERSION, is_trace_folder
-from layerdiff.trace.staging import Batch, Entry, Staging, gpu_of, refuse_graph_capture
+from layerdiff.trace.staging import Batch, Entry, Snapshot, Staging, gpu_of, refuse_graph_capture, stored_pieces
 
 
 class Recorder:
@@ -78,12 +79,11 @@ class Recorder:
             if device and self._make_room(array.nbytes, device):
                 self._staging.hold(Batch(entry, [(name, array.detach().clone())], array.nbytes, device))
                 return
-            stored, type_name = to_stored(array)
             # Behind device copies it waits its turn, so that the trace keeps the order of execution.
-            if self._staging.waiting and self._make_room(stored.nbytes, None):
-                self._staging.hold(Batch(entry | {"type": type_name}, [(name, stored.copy())], stored.nbytes, None))
+            if self._staging.waiting and self._make_room((copy := Snapshot.of(array)).values.nbytes, None):
+                self._staging.hold(Batch(entry, [(name, copy)], copy.values.nbytes, None))
             else:
-                self._write(self._store(entry | {"name": name, "type": type_name}, stored))
+                self._write(self._store(entry | {"name": name}, array))
 
     def record_copies(self, copies: Iterable[tuple[str, Any]], size: int, device: Any) -> None:
         """Record named PyTorch tensors on `device`, `size` bytes in all, that nothing will write to again.
@@ -146,14 +146,14 @@ class Recorder:
 
     def _drain(self) -> None:
         for batch in self._staging.drain():
-            copies = ((name, *to_stored(copy)) for name, copy in batch.copies)
-            self._write(
-                *[self._store({"name": name, "type": kind} | batch.entry, stored) for name, stored, kind in copies]
-            )
+            self._write(*[self._store({"name": name} | batch.entry, copy) for name, copy in batch.copies])
 
-    def _store(self, entry: Entry, stored: Array) -> Entry:
-        entry |= {"shape": stored.shape, "offset": self._size}
-        self._size += self._data.write(stored.reshape(-1).data)
+    def _store(self, entry: Entry, array: Any) -> Entry:
+        """Append the values to the data, and return their entry for the index."""
+        entry |= {"shape": tuple(np.shape(array)), "offset": self._size}
+        for stored, type_name in stored_pieces(array):
+            self._size += self._data.write(stored.reshape(-1).data)
+            entry["type"] = type_name
         return entry
 
     def _write(self, *entries: Entry) -> None:

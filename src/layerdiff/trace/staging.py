@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerdiff.errors import InputError
+from layerdiff.numerics.formats import Array
+from layerdiff.trace.arrays import to_stored
 
 Entry = dict[str, Any]
+
+_PIECE_VALUES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,23 @@ class Batch:
     """In bytes."""
     device: Any
     """None for the host."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy of an array on the host, of any library."""
+
+    values: Array
+    type: str
+
+    @classmethod
+    def of(cls, array: Any) -> "Snapshot":
+        values, type_name = to_stored(array)
+        return cls(values.copy(), type_name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
 
 
 class Staging:
@@ -56,6 +77,19 @@ class Staging:
 def gpu_of(array: Any) -> Any:
     """The CUDA device of a PyTorch tensor, or None."""
     return array.device if getattr(array, "is_cuda", False) is True else None
+
+
+def stored_pieces(array: Any) -> Iterator[tuple[Array, str]]:
+    """As `to_stored`, in pieces. From a GPU they pass through pinned memory, which PyTorch uses again."""
+    if isinstance(array, Snapshot):
+        yield array.values, array.type
+    elif device := gpu_of(array):
+        for piece in array.detach().reshape(-1).split(_PIECE_VALUES):
+            pinned = piece.to("cpu", non_blocking=True)
+            sys.modules["torch"].cuda.current_stream(device).synchronize()
+            yield to_stored(pinned)
+    else:
+        yield to_stored(array)
 
 
 def refuse_graph_capture() -> None:
