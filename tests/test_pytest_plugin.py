@@ -66,7 +66,7 @@ def test_the_plugin_imports_nothing_heavy(tmp_path):
 import sys
 
 def test_modules(parity):
-    loaded = {name for name in sys.modules if name.partition(".")[0] in ("layerdiff", "numpy", "jinja2", "typer")}
+    loaded = {name for name in sys.modules if name.partition(".")[0] in ("layerdiff", "numpy", "jinja2", "click")}
     assert loaded == {"layerdiff", "layerdiff.pytest_plugin"}
 """
     done = run_pytest(tmp_path, source, "-p", "layerdiff.pytest_plugin", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")

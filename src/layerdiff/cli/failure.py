@@ -1,15 +1,14 @@
 """Turns exceptions into exit statuses. Status 1 means that the engine diverges, so no failure may end with it."""
 
-import functools
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn, ParamSpec, TextIO, TypeVar
+from typing import NoReturn, TextIO
 
-import typer
+import click
 
 from layerdiff.errors import InputError
 from layerdiff.report.text import printable
@@ -22,34 +21,33 @@ BROKEN_PIPE = 141
 _ENDING = ("SIGTERM", "SIGHUP", "SIGQUIT")
 _LONGEST_MESSAGE = 2000  # it may quote a file
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    @functools.wraps(function)
-    def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        try:
-            return function(*arguments, **options)
-        except (typer.Exit, typer.BadParameter, SystemExit):
-            raise
-        except (KeyboardInterrupt, typer.Abort):
-            sys.exit(INTERRUPTED)
-        except BrokenPipeError:
-            _silence(sys.stdout)
-            sys.exit(BROKEN_PIPE)
-        except InputError as error:
-            _fail(str(error), BAD_INPUT)
-        except OSError as error:
-            cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
-            _fail(f"{cause}. Check the path, its permissions and the free space.", BAD_INPUT)
-        except MemoryError:
-            _fail("Out of memory. Use a shorter input, or record fewer tensors.", BAD_INPUT)
-        except BaseException:  # a panic in a library is no Exception
-            message = "layerdiff itself failed, which says nothing about the engine. Please report this."
-            _fail(message, INTERNAL_ERROR, traceback.format_exc())
-
-    return run
+@contextmanager
+def exiting_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit:
+        raise
+    except click.exceptions.Exit as done:
+        sys.exit(done.exit_code)
+    except click.UsageError as error:
+        error.show()
+        sys.exit(BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        _silence(sys.stdout)
+        sys.exit(BROKEN_PIPE)
+    except InputError as error:
+        _fail(str(error), BAD_INPUT)
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+        _fail(f"{cause}. Check the path, its permissions and the free space.", BAD_INPUT)
+    except MemoryError:
+        _fail("Out of memory. Use a shorter input, or record fewer tensors.", BAD_INPUT)
+    except BaseException:  # a panic in a library is no Exception
+        message = "layerdiff itself failed, which says nothing about the engine. Please report this."
+        _fail(message, INTERNAL_ERROR, traceback.format_exc())
 
 
 @contextmanager

@@ -4,30 +4,24 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
-import typer
+import click
 
-from layerdiff.cli.failure import guarded, reader_may_leave
+from layerdiff.cli.failure import reader_may_leave
 from layerdiff.finding import Report
 from layerdiff.progress import Progress, silent
 from layerdiff.report.files import check_report_paths, save_reports
 from layerdiff.report.terminal import print_report
 from layerdiff.report.text import printable
 
-
-@guarded
-def _checked(paths: list[Path] | None) -> list[Path] | None:
-    check_report_paths(paths)
-    return paths
-
-
-ReportOption = Annotated[
-    list[Path] | None,
-    typer.Option(
-        "--report", metavar="FILE", callback=_checked, help="Also write a .json, .md or .html report. Repeatable."
-    ),
-]
+REPORT = click.option(
+    "--report",
+    metavar="FILE",
+    multiple=True,
+    callback=lambda context, option, paths: check_report_paths(paths),
+    help="Also write a .json, .md or .html report. Repeatable.",
+)
 
 
 @contextmanager
@@ -52,7 +46,7 @@ def progress_bar() -> Iterator[Progress]:
         yield lambda activity, share: bar.update(task, description=printable(activity), completed=min(share * 100, 99))
 
 
-def finish(report: Report, paths: Sequence[Path] | None, status: int | None = None) -> NoReturn:
+def finish(report: Report, paths: Sequence[Path], status: int | None = None) -> NoReturn:
     """Print the report, write its files and exit, by default with its verdict's status."""
     try:
         with reader_may_leave():
@@ -60,3 +54,8 @@ def finish(report: Report, paths: Sequence[Path] | None, status: int | None = No
     finally:
         save_reports(report, paths)
     sys.exit(report.exit_status if status is None else status)
+
+
+def announce_fault(planted: str) -> None:
+    if planted:
+        print(printable(f"Planted {planted}"), file=sys.stderr)

@@ -1,36 +1,29 @@
 """`layerdiff audit`"""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Any
 
-import typer
+import click
 
-from layerdiff.cli.options import ClusterOption, PromptOption, TokensOption, TrustOption
-from layerdiff.cli.output import ReportOption, finish, progress_bar
+from layerdiff.cli.options import CLUSTER, INPUT, TRUST
+from layerdiff.cli.output import REPORT, finish, progress_bar
 
 
-def command(
-    converted: Annotated[str, typer.Argument(help="A GGUF file, a model folder or a Hugging Face id.")],
-    original: Annotated[str, typer.Option(metavar="MODEL", help="The model that it was converted from.")],
-    tokens: TokensOption = None,
-    prompt: PromptOption = None,
-    cluster: ClusterOption = None,
-    trust_remote_code: TrustOption = False,
-    report: ReportOption = None,
-) -> None:
+@click.command()
+@click.argument("converted")
+@click.option("--original", required=True, metavar="MODEL", help="The model that it was converted from.")
+@INPUT
+@CLUSTER
+@TRUST
+@REPORT
+def command(report: list[Path], **options: Any) -> None:
     """Compare a converted model with its source: config, weights, tokenizer and chat template.
 
-    Also measures what the conversion costs in the output, on --tokens, --prompt or a built-in text.
+    CONVERTED is a GGUF file, a model folder or a Hugging Face id. Also measures what the conversion costs in the
+    output, on --tokens, --prompt or a built-in text.
     """
     from layerdiff.api.audit import audit
 
     with progress_bar() as progress:
-        result = audit(
-            converted,
-            original,
-            tokens=tokens,
-            prompt=prompt,
-            cluster=cluster,
-            trust_remote_code=trust_remote_code,
-            progress=progress,
-        )
+        result = audit(progress=progress, **options)
     finish(result, report)

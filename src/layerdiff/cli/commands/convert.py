@@ -1,20 +1,20 @@
 """`layerdiff convert`"""
 
-from pathlib import Path
-from typing import Annotated
+import click
 
-import typer
-
-from layerdiff.cli.trace_options import NamesOption
+from layerdiff.cli.options import NAMES
 from layerdiff.report.terminal import print_text
 
 
-def command(
-    source: Annotated[Path, typer.Argument(help="A trace, in any format.")],
-    destination: Annotated[Path, typer.Argument(help="A new NAME.npz, NAME.safetensors or folder NAME.trace.")],
-    names: NamesOption = None,
-) -> None:
-    """Write a trace in another format. Nothing is overwritten."""
+@click.command()
+@click.argument("source")
+@click.argument("destination")
+@NAMES
+def command(source: str, destination: str, names: tuple[str, ...]) -> None:
+    """Write a trace in another format. Nothing is overwritten.
+
+    DESTINATION is a new NAME.npz, NAME.safetensors or folder NAME.trace.
+    """
     from layerdiff.api.convert import convert
 
     print_text(f"Wrote {convert(source, destination, names=names)}")

@@ -1,14 +1,14 @@
 """`layerdiff generate`"""
 
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
 from unicodedata import category
 
-import typer
+import click
 
-from layerdiff.cli.builtin_options import ContextOption, DeviceOption, FaultOption, ThreadsOption, announce_fault
-from layerdiff.cli.options import FaultsOption, ModelOption
+from layerdiff.cli.options import BUILTIN_ENGINE, MODEL, setting
+from layerdiff.cli.output import announce_fault
 from layerdiff.errors import InputError
 from layerdiff.finding import EXIT_STATUS
 from layerdiff.report.text import counted, printable
@@ -17,27 +17,25 @@ if TYPE_CHECKING:
     from layerdiff.engine.generation import Generation, Prompt
 
 
+@click.command()
+@MODEL
+@click.option("--prompt", metavar="TEXT", help="The text to continue.")
+@click.option("--tokens", metavar="IDS", help="The ids to continue: '1,2,3'.")
+@click.option("--chat", is_flag=True, help="Send --prompt as a user's turn, in the template.")
+@click.option("--system", metavar="TEXT", help="A system message. Implies --chat.")
+@setting("--max-tokens", 128, "N", "The most tokens to make.")
+@setting("--temperature", 0.0, "T", "0 is greedy.")
+@setting("--top-k", 0, "N", "Keep the N likeliest tokens; 0 keeps all.")
+@setting("--top-p", 1.0, "P", "Keep the likeliest tokens that reach this mass.")
+@setting("--min-p", 0.0, "P", "Keep tokens above this share of the likeliest.")
+@setting("--repetition-penalty", 1.0, "X", "On the tokens seen so far.")
+@click.option("--stop", metavar="TEXT", multiple=True, help="End before this text. Repeatable.")
+@setting("--seed", 0, "N", "The same seed gives the same text.")
+@click.option("--ignore-eos", is_flag=True, help="Go on past the end of the text.")
+@click.option("--trace", metavar="DIR", help="Record every forward call here.")
+@BUILTIN_ENGINE
 def command(
-    model: ModelOption,
-    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
-    tokens: Annotated[str | None, typer.Option(metavar="IDS", help="The ids to continue: '1,2,3'.")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Send --prompt as a user's turn, in the template.")] = False,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message. Implies --chat.")] = None,
-    max_tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens to make.")] = 128,
-    temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
-    top_k: Annotated[int, typer.Option(metavar="N", help="Keep the N likeliest tokens; 0 keeps all.")] = 0,
-    top_p: Annotated[float, typer.Option(metavar="P", help="Keep the likeliest tokens that reach this mass.")] = 1.0,
-    min_p: Annotated[float, typer.Option(metavar="P", help="Keep tokens above this share of the likeliest.")] = 0.0,
-    repetition_penalty: Annotated[float, typer.Option(metavar="X", help="On the tokens seen so far.")] = 1.0,
-    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same text.")] = 0,
-    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the text.")] = False,
-    trace: Annotated[Path | None, typer.Option(metavar="DIR", help="Record every forward call here.")] = None,
-    context: ContextOption = None,
-    threads: ThreadsOption = None,
-    device: DeviceOption = None,
-    fault: FaultOption = None,
-    faults: FaultsOption = None,
+    prompt: str | None, tokens: str | None, chat: bool, system: str | None, trace: str | None, **options: Any
 ) -> None:
     """Generate text with the built-in engine."""
     from layerdiff.api.generate import generate, load_engine
@@ -45,18 +43,8 @@ def command(
     from layerdiff.engine.sampler import InferenceFailed
 
     given = _prompt(prompt, tokens, chat, system)
-    decoding = Decoding(
-        repetition_penalty=repetition_penalty,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        max_tokens=max_tokens,
-        stop=stop or (),
-        seed=seed,
-        ignore_eos=ignore_eos,
-    )
-    engine = load_engine(model, context=context, threads=threads, device=device, fault=fault, faults=faults or ())
+    decoding = Decoding(**{each.name: options.pop(each.name) for each in fields(Decoding) if each.name in options})
+    engine = load_engine(**options)
     announce_fault(engine.planted)
     try:
         generation = generate(engine, given, on_text=_write, trace=trace, **vars(decoding))

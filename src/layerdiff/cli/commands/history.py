@@ -1,20 +1,15 @@
 """`layerdiff history`"""
 
-from pathlib import Path
-from typing import Annotated
-
-import typer
+import click
 
 from layerdiff.report.terminal import output_width, print_text
 
 
-def command(
-    reports: Annotated[list[Path], typer.Argument(metavar="REPORT...", help="JSON reports, in any order.")],
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
-    report: Annotated[
-        list[Path] | None, typer.Option("--report", metavar="FILE.md", help="Also write it as Markdown.")
-    ] = None,
-) -> None:
+@click.command()
+@click.argument("reports", nargs=-1, required=True, metavar="REPORT.json...")
+@click.option("--markdown", is_flag=True, help="Print Markdown.")
+@click.option("--report", metavar="FILE.md", multiple=True, help="Also write it as Markdown.")
+def command(reports: tuple[str, ...], markdown: bool, report: tuple[str, ...]) -> None:
     """Follow an investigation: what each change fixed or broke, what is ruled out, and what is not tested yet."""
     from layerdiff.api.history import history
 

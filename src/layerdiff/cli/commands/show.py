@@ -1,21 +1,20 @@
 """`layerdiff show`"""
 
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
-from layerdiff.cli.output import ReportOption
-from layerdiff.cli.trace_options import NamesOption
+from layerdiff.cli.options import NAMES
+from layerdiff.cli.output import REPORT
 from layerdiff.report.terminal import print_text
 
 
-def command(
-    trace: Annotated[Path, typer.Argument(help="A trace, in any format.")],
-    names: NamesOption = None,
-    report: ReportOption = None,
-) -> None:
+@click.command()
+@click.argument("trace")
+@NAMES
+@REPORT
+def command(**options: Any) -> None:
     """List a trace's tensors: names, shapes, types, statistics, NaN and overflow."""
     from layerdiff.api.show import show
 
-    print_text(str(show(trace, names=names, report=report)))
+    print_text(str(show(**options)))
