@@ -11,6 +11,8 @@ import torch
 
 import layerdiff
 from engines import gguf_files, random_blocks, tiny_models
+from engines.plain_server import running
+from engines.talking_model import talking
 from layerdiff.engine.cuda import attention, program
 from layerdiff.engine.cuda.backend import lower_for_card
 from layerdiff.engine.steps import Plain
@@ -119,3 +121,11 @@ def test_too_little_memory_is_one_message(tiny_model, cli, monkeypatch, card):
     outcome = cli("generate", "--model", tiny_model("llama"), "--tokens", "4", "--device", "cuda")
     assert outcome.status == 2
     assert "too little free memory" in outcome.err
+
+
+@needs_gpu
+def test_the_server_agrees_on_both_apis(tiny_model, tmp_path):
+    file = gguf_files.convert(talking(tiny_model("llama3"), tmp_path), tmp_path / "model.gguf", "F16")
+    with running([sys.executable, "-m", "layerdiff", "serve", "--model", file, "--device", "cuda"]) as url:
+        reports = [layerdiff.probe(url + path, file, seed=0) for path in ("", "/execute")]
+    assert [(each.verdict, len(each.compared)) for each in reports] == [("agrees", 5)] * 2, reports
