@@ -21,10 +21,10 @@ def watch_attention(
     session: Session,
     rotary: bool,
     attend: Callable[..., Any],
+    /,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    /,
     *rest: Any,
     **options: Any,
 ) -> Any:
