@@ -73,6 +73,8 @@ def test_a_model_that_writes_broken_characters_does_not_alarm(probe, tiny_model,
         ("execute", "ignores_temperature", "sampling.temperature_ignored"),
         ("full", "always_greedy", "sampling.always_greedy"),
         ("full", "fixed_seed", "sampling.seed_ignored"),
+        ("full", "one_token_more", "sampling.length_ignored"),
+        ("bare", "one_token_more", "sampling.length_ignored"),
         ("execute", "pastes_word", "sampling.canned"),
     ],
 )

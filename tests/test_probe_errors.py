@@ -1,6 +1,7 @@
 """What a probe sends, and what it says of a server that it cannot use."""
 
 import threading
+from urllib.parse import quote
 
 import pytest
 
@@ -10,7 +11,7 @@ from engines.plain_worker import Worker
 from engines.talking_model import talking
 from layerdiff.servers import connection
 
-KEY = "sk-0123456789abcdef"
+KEY = "sk-0123456789/abcde="
 STARTED, TOKEN, END = {"type": "started"}, {"type": "token", "t": "a", "i": 0}, {"type": "end"}
 
 
@@ -48,7 +49,9 @@ def test_a_url_that_is_no_http_address(folder, url):
         layerdiff.probe(url, folder)
 
 
-@pytest.mark.parametrize("option", [{"length": 0}, {"length": 10**6}, {"timeout": 0}, {"budget": -1}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "option", [{"length": 0}, {"length": 10**6}, {"timeout": 0}, {"timeout": 1e300}, {"budget": -1}, {"seed": -1}]
+)
 def test_a_bad_number_is_refused_before_any_request(folder, option):
     paths = []
     with serving(lambda handler, _: paths.append(handler.path)) as url, pytest.raises(layerdiff.InputError):
@@ -82,6 +85,15 @@ def test_a_server_that_answers_everything_alike(refusal, answer, words):
 )
 def test_a_broken_stream(refusal, events, words):
     assert words in refusal(lambda handler, _: handler.answer(events), path="/execute")
+
+
+def test_an_id_that_no_tokenizer_can_hold(refusal, folder):
+    healthy = speaking("full", Worker(folder))
+
+    def respond(handler, body):
+        handler.answer({"tokens": [1 << 40]}) if handler.path == "/tokenize" else healthy(handler, body)
+
+    assert "is no id" in refusal(respond)
 
 
 @pytest.mark.parametrize("drip", [b"", b": still here\n\n"])
@@ -128,6 +140,9 @@ def test_a_redirect_within_the_server_is_followed_but_not_for_ever(refusal):
 def test_the_key_is_sent_and_never_written(refusal, folder, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERDIFF_API_KEY", KEY)
     assert KEY not in refusal(lambda handler, _: handler.answer({"wrong": handler.headers["Authorization"]}, 401))
+    escaped = KEY.replace("/", "\\/").replace("=", "\\u003D")
+    assert "0123456789" not in refusal(lambda handler, _: handler.answer(f'{{"wrong": "{escaped}"}}'.encode(), 401))
+    monkeypatch.setattr("sys.argv", ["own_script.py", "--key", KEY])
     healthy = speaking("execute", Worker(folder))
 
     def respond(handler, body):
@@ -140,9 +155,9 @@ def test_the_key_is_sent_and_never_written(refusal, folder, cli, tmp_path, monke
 
     with serving(respond) as url:
         done = cli("probe", f"{url}/execute", "--model", folder, "--report", tmp_path / "report.json")
-        with_password = cli("probe", url.replace("//", f"//me:{KEY}@"), "--model", folder)
+        with_password = cli("probe", url.replace("//", f"//me:{quote(KEY, safe='')}@"), "--model", folder)
     assert ("your key is ***" in done.out, with_password.status) == (True, 2)
-    assert KEY not in done.out + done.err + with_password.err + (tmp_path / "report.json").read_text()
+    assert "0123456789" not in done.out + done.err + with_password.err + (tmp_path / "report.json").read_text()
 
 
 def test_one_of_several_models_must_be_chosen(refusal):

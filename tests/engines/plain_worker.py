@@ -52,7 +52,7 @@ class Worker:
 
     def encode_chat(self, messages):
         text = self.template.render(messages=messages, add_generation_prompt=True)
-        return self.encode(text) if "bos_before_chat" in self.quirks else self.tokenizer.encode(text).ids
+        return self.tokenizer.encode(text).ids
 
     def spell(self, token):
         if "undecoded" in self.quirks:
@@ -110,7 +110,7 @@ class Worker:
             if stop := next((each for each in request.get("stop", ()) if each in searched), None):
                 _cut(steps, text.find(stop))
                 break
-            if token == _END or len(steps) == request["max_tokens"]:
+            if token == _END or len(steps) == request["max_tokens"] + ("one_token_more" in self.quirks):
                 break
             logits = self.forward([token], len(ids) + len(steps) - 1)[0]
         return steps, prompt_logits

@@ -1,6 +1,5 @@
 """Check a running server through its HTTP API."""
 
-import math
 import os
 from collections.abc import Iterable
 
@@ -25,6 +24,7 @@ from layerdiff.report.result import Result
 from layerdiff.servers.discovery import connect
 
 _LONGEST = 8192
+_LONGEST_WAIT = 86_400  # seconds
 _OTHER_TOKENS = 192  # enough for any reply, and for the haiku with its prompt
 
 
@@ -68,6 +68,7 @@ def probe(
     provenance = stamp(fingerprint(loaded), note=note)
     progress("Finding the server's API", 0)
     with connect(url, timeout, served_model) as server:
+        provenance.command = server.connection.masked(provenance.command)  # a script may take the key as an argument
         rounding = usual_precision(server, loaded, precision)
         subject = Subject(
             server,
@@ -92,7 +93,7 @@ def probe(
 def _check_numbers(length: int | None, timeout: float, seed: int | None) -> None:
     if length is not None and not 0 < length <= _LONGEST:
         raise InputError(f"--length is {length}. Ask for 1 to {_LONGEST} tokens.")
-    if not 0 < timeout < math.inf:
-        raise InputError(f"--timeout is {timeout}. Give a number of seconds above 0.")
+    if not 0 < timeout <= _LONGEST_WAIT:
+        raise InputError(f"--timeout is {timeout:g}. Give a number of seconds above 0, up to {_LONGEST_WAIT:,}.")
     if seed is not None and seed < 0:
         raise InputError(f"--seed is {seed}. Give 0 or more.")

@@ -151,6 +151,12 @@ _TABLE = (
         "search the decoded text, not single tokens, for each stop string after every token",
     ),
     (
+        "sampling.length_ignored",
+        "A reply has more tokens than were asked for",
+        "at most max_tokens tokens",
+        "count the token that the prefill gives too, and stop when the count reaches the limit",
+    ),
+    (
         "sampling.canned",
         "The reply is a fixed text, not one drawn from the model",
         "text that is sampled from the model's probabilities",

@@ -19,7 +19,7 @@ MOST_REQUESTS = 2000  # every experiment at its longest takes fewer
 _MOST_BYTES = 32 << 20
 _MOST_REDIRECTS = 3
 _CONNECTING = 10.0  # seconds
-_SHORTEST_SECRET = 8  # a shorter key also occurs in honest replies
+_SHORTEST_SECRET = 8
 _ENDPOINTS = ("/v1", "/v1/models", "/v1/completions", "/v1/chat/completions", "/completion", "/execute")
 
 
@@ -104,8 +104,17 @@ class Connection:
 
     def quoted(self, text: str) -> str:
         """The server's words, short and without the key."""
-        text = " ".join((text.replace(self._key, "***") if self._key else text).split())
+        text = " ".join(self._without_key(text).split())
         return text if len(text) <= 200 else f"{text[:200]}…"
+
+    def masked(self, text: str) -> str:
+        """Without the key, unless that is so short that honest text would suffer."""
+        return self._without_key(text) if len(self._key) >= _SHORTEST_SECRET else text
+
+    def _without_key(self, text: str) -> str:
+        """JSON writers escape such characters as `/` and `=`, each in its own way."""
+        spellings = (rf"(?:\\?{re.escape(each)}|\\u(?i:{ord(each):04x}))" for each in self._key)
+        return re.sub("".join(spellings), "***", text) if self._key else text
 
     def _parsed(self, path: str, text: str) -> Any:
         try:
@@ -156,8 +165,7 @@ class Connection:
                     raise httpx.ReadTimeout("")
                 if len(content) > _MOST_BYTES:
                     raise self.malformed(request.url.path, f"more than {_MOST_BYTES >> 20} MiB")
-        text = content.decode(errors="replace")
-        return response, text.replace(self._key, "***") if len(self._key) >= _SHORTEST_SECRET else text
+        return response, self.masked(content.decode(errors="replace"))
 
 
 def _parse(url: str) -> httpx.URL:

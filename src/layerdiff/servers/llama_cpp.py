@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from layerdiff.servers.connection import Connection
-from layerdiff.servers.server import Chat, Reply, Request, Server, Top, log_probability, text_of, whole_number
+from layerdiff.servers.server import Chat, Reply, Request, Server, Top, log_probability, text_of, token_id, whole_number
 
 # A token that ends inside a character gets no log-probabilities. The grammar avoids those, and EOS, and changes none.
 _TOPS = {"n_probs": 40, "post_sampling_probs": False, "grammar": r"root ::= [ -~\n] root"}
@@ -63,9 +63,9 @@ class LlamaCpp(Server):
         }
         answer = self.connection.ask("/completion", body)
         with self.connection.reading("/completion"):
-            tokens = [whole_number(each) for each in answer["tokens"]]
+            tokens = [token_id(each) for each in answer["tokens"]]
             tops: list[Top] = [
-                [(whole_number(each["id"]), log_probability(each["logprob"])) for each in entry["top_logprobs"]]
+                [(token_id(each["id"]), log_probability(each["logprob"])) for each in entry["top_logprobs"]]
                 for entry in answer.get("completion_probabilities", ())
             ]
             tops = tops if len(tops) == len(tokens) else []
@@ -75,7 +75,7 @@ class LlamaCpp(Server):
         text = self._rendered(prompt) if isinstance(prompt, Chat) else prompt
         answer = self.connection.ask("/tokenize", {"content": text, "add_special": True})
         with self.connection.reading("/tokenize"):
-            return [whole_number(each) for each in answer["tokens"]]
+            return [token_id(each) for each in answer["tokens"]]
 
     def _rendered(self, chat: Chat) -> str:
         answer = self.connection.ask("/apply-template", {"messages": chat.messages})

@@ -17,6 +17,7 @@ from layerdiff.servers.server import (
     Top,
     log_probability,
     text_of,
+    token_id,
     whole_number,
 )
 
@@ -115,7 +116,7 @@ class OpenAI(Server):
             self.tokenizes &= isinstance(prompt, Chat)
             return None
         with self.connection.reading("/tokenize"):
-            return [whole_number(each) for each in answer["tokens"]]
+            return [token_id(each) for each in answer["tokens"]]
 
     def _body(self, request: Request) -> dict[str, Any]:
         filters = request.filters
@@ -181,7 +182,7 @@ def _read_log_probabilities(content: dict[str, Any]) -> tuple[list[Token], list[
 
 def _token(entry: dict[str, Any]) -> Token:
     if "id" in entry:
-        return whole_number(entry["id"])
+        return token_id(entry["id"])
     if numbered := re.fullmatch(r"token_id:([0-9]{1,9})", entry["token"]):
         return int(numbered[1])
     # The text of a part of a character is anything from an escape to nothing.

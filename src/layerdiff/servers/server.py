@@ -12,6 +12,8 @@ from layerdiff.servers.connection import Connection, Refusal
 EXTENSIONS = frozenset({"top_k", "min_p", "repetition_penalty"})
 """The settings that OpenAI's own API lacks."""
 GREEDY = Filters(temperature=0.0)
+CLAMPED = -80.0
+"""The log-probability near which those of float32 end, and servers write a constant."""
 _NOT_TEXT = re.compile("Failed to parse input at pos|output that does not match the expected")
 
 
@@ -102,10 +104,15 @@ class Server(ABC):
         self.takes_text = self.takes_ids = self.echoes = False
 
 
-def whole_number(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 62:
+def whole_number(value: Any, end: int = 1 << 62) -> int:
+    if type(value) is not int or not 0 <= value < end:
         raise ValueError(f"{value!r} is no id or count")
     return value
+
+
+def token_id(value: Any) -> int:
+    """Tokenizers hold ids in 32 bits."""
+    return whole_number(value, 1 << 31)
 
 
 def text_of(value: Any) -> str:

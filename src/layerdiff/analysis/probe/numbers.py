@@ -16,13 +16,13 @@ from layerdiff.graph.node import Context, Graph, Node, Operation
 from layerdiff.numerics.formats import Array
 from layerdiff.progress import Progress
 from layerdiff.report.text import counted
+from layerdiff.servers.server import CLAMPED
 from layerdiff.trace.trace import Record, Trace
 
 NODE = "top_logprobs"
 _FEWEST_COLUMNS = 3
 _FEWEST_STEPS, _ENOUGH_STEPS = 8, 64
 _OPENINGS = ("A list of the planets, with their moons:", "def sort(items):", "Dear Sir, I am writing to you about")
-_CLAMPED = -80.0  # where float32 probabilities end, and servers write a constant
 _PASS_THE_FILE = "Pass the file that the server loaded as --model."
 
 
@@ -90,7 +90,7 @@ def check_numbers(
 def _table(passage: Passage) -> tuple[list[int], Array, Array] | None:
     """The positions that have enough log-probabilities, the ids `[tokens, columns]`, and `[positions, columns]`."""
     tops = {
-        row: [(token, value) for token, value in top.items() if not value < _CLAMPED]
+        row: [(token, value) for token, value in top.items() if not value < CLAMPED]
         for row, top in sorted(passage.tops.items())
     }
     counts = [len(top) for top in tops.values() if len(top) >= _FEWEST_COLUMNS]

@@ -56,6 +56,8 @@ def probe_server(subject: Subject, length: int | None, budget: float | None, pro
         progress("Asking for a haiku", 0.9)
         explained = not (numbers.passed or numbers.doubts) or bool(state.findings) or _spoils_text(sampling)
         check_haiku(subject, explained, sampling.has("sampling.seed_ignored"), haiku)
+    if subject.overrun:
+        sampling.blame("sampling.length_ignored", subject.overrun)
     return Probe(_report(subject, outcomes, examination), not numbers.doubts, examination)
 
 

@@ -15,7 +15,10 @@ from layerdiff.models.chat_template import ChatTemplate, default_template
 from layerdiff.models.model import Model
 from layerdiff.models.vocabulary import read_vocabulary
 from layerdiff.numerics.precision import Precision
+from layerdiff.report.text import counted
 from layerdiff.servers.server import Chat, Content, Reply, Request, Server
+
+_CHARACTERS_PER_TOKEN = 64  # no text averages more
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Subject:
     """Whether its counts of a prompt's tokens are those of a tokenizer."""
     other_weights: bool = False
     """The server seems to run another quantisation of the model."""
+    overrun: str = ""
+    """The evidence, once a reply has had more tokens than were asked for."""
 
     def __post_init__(self) -> None:
         self.encoding = self.right_encoding
@@ -110,7 +115,22 @@ class Subject:
     def ask(self, prompt: Prompt, tokens: int = 1, **options: Any) -> Reply:
         # Most APIs name their tokens only beside their log-probabilities.
         options.setdefault("top", self.server.gives_tops and not self.server.names_tokens)
-        return self.server.complete(Request(prompt.content, tokens, **options))
+        request = Request(prompt.content, tokens, **options)
+        reply = self.server.complete(request)
+        return reply if request.echo else self._cut(reply, tokens)
+
+    def _cut(self, reply: Reply, most: int) -> Reply:
+        """No longer than was asked for, since the reference runs every token of it."""
+        reply = replace(reply, text=reply.text[: _CHARACTERS_PER_TOKEN * (most + 4)])
+        if sum(each != "" for each in reply.tokens) <= most:
+            return reply
+        # The pieces of a stream may be smaller than tokens.
+        if not (reply.tops or self.server.names_tokens or len(self.spelling.split(reply.text)) > most):
+            return reply
+        self.overrun = self.overrun or f"a request for {counted(most, 'token')}: {len(reply.tokens):,} came"
+        kept = reply.tokens[:most]
+        text = "".join(each if isinstance(each, str) else self.spelling.text([each]) for each in kept)
+        return replace(reply, text=text, tokens=kept, tops=reply.tops[:most])
 
     def encode(self, text: str, encoding: Encoding | None = None) -> list[int]:
         encoding = encoding or self.encoding

@@ -15,8 +15,9 @@ def check_sampling(subject: Subject, model_fits: bool, outcome: Outcome) -> None
     """`model_fits` says whether the reference predicts the server. If not, only the server's own numbers count."""
     server = subject.server
     working: list[str] = []
-    spots = find_spots(subject, model_fits)
-    if not spots:
+    if subject.overrun and not server.gives_tops:
+        outcome.gaps.append("Temperature, the filters and the seed: single tokens cannot be drawn.")
+    elif not (spots := find_spots(subject, model_fits)):
         outcome.gaps.append("Temperature, the filters and the seed: the server's probabilities are not known.")
     elif draws := check_plain_draws(subject, spots, outcome):
         working += check_filters(subject, spots, outcome)

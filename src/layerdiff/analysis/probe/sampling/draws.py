@@ -9,7 +9,7 @@ from layerdiff.analysis.probe.sampling.shares import CUTS, ORDER, Versions, encl
 from layerdiff.analysis.probe.subject import Prompt, Subject
 from layerdiff.numerics.formats import Array
 from layerdiff.numerics.sampling import Filters, log_softmax
-from layerdiff.servers.server import Token
+from layerdiff.servers.server import CLAMPED, Token
 
 FALSE_ALARM = 5e-4
 """For all the tests of temperature, the filters and their order together."""
@@ -97,7 +97,7 @@ def find_spots(subject: Subject, model_fits: bool) -> list[Spot]:
 
 def _spot(subject: Subject, prompt: Prompt, ids: list[int], head: Array, noise: float, named: bool) -> Spot | None:
     """`named` says that the server's replies will hold ids."""
-    if len(ids) < 3 or not np.isfinite(head).all() or np.exp(head).sum() > 1.01 or head[-1] < -80:
+    if len(ids) < 3 or not ((head > CLAMPED) & (head < 1)).all() or np.exp(head).sum() > 1.01:
         return None
     spelling = subject.spelling
     # A server may strip the space that starts a reply, and may penalise the prompt's tokens unasked.
