@@ -7,6 +7,7 @@ import pytest
 
 import layerdiff
 from engines import gguf_files
+from engines.gguf_edits import edited
 from engines.plain_engine import HEALTHY
 from engines.plain_server import APIS, serving, speaking
 from engines.plain_worker import Worker
@@ -163,6 +164,14 @@ def test_a_quantised_server_is_inconclusive_against_the_original(probe, folder, 
     report = probe(api, gguf=gguf_files.convert(folder(), tmp_path / "q4.gguf", "Q4_0"), options={"budget": 1})
     assert (report.exit_status, report.findings, "numbers" in report.compared) == (3, [], False)
     assert "Pass the file that the server loaded" in report.gaps[0]
+
+
+def test_the_original_lends_its_tokenizer_to_a_file_with_an_unknown_one(folder, tmp_path):
+    with edited(gguf_files.convert(folder(), tmp_path / "known.gguf"), tmp_path / "new.gguf") as edit:
+        edit.value("tokenizer.ggml.pre")[:] = list(b"future")
+    with serving(speaking("full", Worker(folder(), ["no_pre_tokeniser"]))) as url:
+        report = layerdiff.probe(url, tmp_path / "new.gguf", original=folder(), seed=0)
+    assert causes(report) == [[("tokens.boundaries", "reproduced")]], report
 
 
 def test_a_fault_can_be_allowed_and_followed(folder, cli, tmp_path):

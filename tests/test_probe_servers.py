@@ -12,12 +12,16 @@ from engines import gguf_files
 from engines.plain_server import running
 from engines.talking_model import talking
 from engines.tiny_tokenizer import with_tokenizer
+from layerdiff.analysis.probe.subject import user_says
+from layerdiff.numerics.sampling import Filters
+from layerdiff.servers.discovery import connect
+from layerdiff.servers.server import Request
 
 
 @pytest.fixture(scope="module")
 def file(tiny_model, tmp_path_factory):
-    def convert(type_name="F16", make=talking):
-        folder = make(tiny_model("llama3"), tmp_path_factory.mktemp("model"))
+    def convert(type_name="F16", make=talking, name="llama3"):
+        folder = make(tiny_model(name), tmp_path_factory.mktemp("model"))
         return gguf_files.convert(folder, folder / "model.gguf", type_name)
 
     return functools.cache(convert)
@@ -44,6 +48,15 @@ def test_a_healthy_llama_server_agrees(llama_server, file, type_name, path):
 def test_text_that_llama_server_cannot_send_is_no_failure(llama_server, file):
     with llama_server(file(make=with_tokenizer)) as url:
         assert layerdiff.probe(url, file(make=with_tokenizer), seed=0).verdict == "agrees"
+        with connect(f"{url}/v1", 60) as server:  # where the failure comes inside a stream
+            reply = server.complete(Request(user_says("Hello"), 200, Filters(temperature=2.0), seed=1))
+    assert len(reply.tokens) < 100
+
+
+def test_stacked_experts_count_once_in_the_size_of_a_model(llama_server, file):
+    with llama_server(file("Q8_0", name="mixtral")) as url:
+        report = layerdiff.probe(url, file("Q8_0", name="mixtral"), seed=0)
+    assert report.verdict == "agrees", report
 
 
 @pytest.mark.parametrize(
@@ -77,6 +90,8 @@ def test_llama_server_says_which_file_it_has(llama_server, file, gpt2_folder):
 def test_the_built_in_server_agrees_on_both_apis(file):
     with running([sys.executable, "-m", "layerdiff", "serve", "--model", file(), "--threads", 1]) as url:
         reports = [layerdiff.probe(url + path, file(), seed=0) for path in ("", "/execute")]
+        with pytest.raises(layerdiff.InputError, match="for its parameters"):
+            layerdiff.probe(url, file(name="mixtral"))
     assert [(each.verdict, len(each.compared)) for each in reports] == [("agrees", 5)] * 2, reports
     assert reports[0].calls[1:] == [1] * 15
     assert all(any("as in transformers" in note for note in each.notes) for each in reports)

@@ -24,7 +24,7 @@ _ARCHITECTURES = {
     "mixtral": gguf.MODEL_ARCH.LLAMA,
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
 }
-_PRE_TOKENISERS = {"gpt2": "gpt-2", "llama": "smollm", "qwen2": "qwen2", "qwen3": "qwen2"}
+_PRE_TOKENISERS = {"gpt2": "gpt-2", "llama": "smollm", "mixtral": "smollm", "qwen2": "qwen2", "qwen3": "qwen2"}
 
 
 def convert(folder, path, type_name="F32", split=1) -> Path:

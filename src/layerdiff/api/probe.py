@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from layerdiff.analysis.allowing import allow as allow_faults
 from layerdiff.analysis.detail import measure_detail
@@ -15,7 +17,7 @@ from layerdiff.api.judging import Baseline, Judging
 from layerdiff.errors import InputError
 from layerdiff.inputs.default import DEFAULT_LENGTH, default_run
 from layerdiff.models.files import open_files
-from layerdiff.models.model import ModelSource, load_model
+from layerdiff.models.model import Model, ModelSource, load_model
 from layerdiff.models.tokenizer import find_tokenizer
 from layerdiff.progress import Progress, silent
 from layerdiff.report.files import ReportPaths, needs_detail
@@ -57,14 +59,7 @@ def probe(
     _check_numbers(length, timeout, seed)
     progress("Opening the model", 0)
     loaded = load_model(model, original=original, trust_remote_code=trust_remote_code)
-    if original is not None:
-        open_files(original)
-    tokenizer = find_tokenizer(loaded.files)
-    if tokenizer is None:
-        raise InputError(
-            f"A probe needs the model's tokenizer, and {loaded.name} has none that layerdiff can run. "
-            "Pass the model's own folder, with its tokenizer.json, or use `layerdiff check` with --tokens."
-        )
+    tokenizer, tokenizer_source = _tokenizer_of(loaded, original)
     provenance = stamp(fingerprint(loaded), note=note)
     progress("Finding the server's API", 0)
     with connect(url, timeout, served_model) as server:
@@ -74,6 +69,7 @@ def probe(
             server,
             loaded.for_length(max(length or 0, DEFAULT_LENGTH) + _OTHER_TOKENS),
             tokenizer,
+            tokenizer_source,
             rounding,
             np.random.default_rng(seed),
         )
@@ -88,6 +84,17 @@ def probe(
     if probed.examination and (detail or needs_detail(judging.paths)):
         found.detail = measure_detail(probed.examination, loaded, progress)
     return judging.deliver(found, provenance)
+
+
+def _tokenizer_of(model: Model, original: str | os.PathLike[str] | None) -> tuple[Tokenizer, Model]:
+    """A GGUF file only names its way to split text, and the name may be new."""
+    for source in (model,) if original is None else (model, replace(model, files=open_files(original))):
+        if tokenizer := find_tokenizer(source.files):
+            return tokenizer, source
+    raise InputError(
+        f"A probe needs the model's tokenizer, and {model.name} has none that layerdiff can run. "
+        "Pass as --original the model that it was made from, with its tokenizer.json."
+    )
 
 
 def _check_numbers(length: int | None, timeout: float, seed: int | None) -> None:

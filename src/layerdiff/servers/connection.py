@@ -102,6 +102,10 @@ class Connection:
     def malformed(self, path: str, problem: str) -> InputError:
         return InputError(f"{self.root}{path} sent a malformed reply ({self.quoted(problem)}). Check the server's log.")
 
+    def failed(self, path: str, problem: str) -> str:
+        """The message for a failure that the server itself reports."""
+        return f"{self.root}{path} failed ({self.quoted(problem)}). Check the server's log."
+
     def quoted(self, text: str) -> str:
         """The server's words, short and without the key."""
         text = " ".join(self._without_key(text).split())

@@ -36,8 +36,7 @@ class Execute(Server):
         with self.connection.reading(_PATH):
             last = events[-1] if events else {"type": None}
             if last["type"] == "error":
-                problem = self.connection.quoted(f"{last.get('code')}: {last.get('message')}")
-                raise InputError(f"{self.connection.root}{_PATH} failed ({problem}). Check the server's log.")
+                raise InputError(self.connection.failed(_PATH, f"{last.get('code')}: {last.get('message')}"))
             if last["type"] != "end":
                 raise ValueError("the stream has no end event")
             if events[0]["type"] == "started":

@@ -4,10 +4,10 @@ from typing import Any, Self
 
 from layerdiff.servers.connection import Connection
 from layerdiff.servers.server import Chat, Reply, Request, Server, Top, log_probability, text_of, token_id, whole_number
+from layerdiff.servers.sizes import listed_sizes
 
 # A token that ends inside a character gets no log-probabilities. The grammar avoids those, and EOS, and changes none.
 _TOPS = {"n_probs": 40, "post_sampling_probs": False, "grammar": r"root ::= [ -~\n] root"}
-_SIZES = {"vocabulary": "n_vocab", "width": "n_embd", "parameters": "n_params", "bytes": "size"}
 # Its command line can switch any of these on for requests that do not mention them.
 _OTHER_SAMPLERS_OFF = {
     "typical_p": 1.0,
@@ -30,7 +30,6 @@ class LlamaCpp(Server):
         if "default_generation_settings" not in properties or properties.get("role") == "router":
             return None
         with connection.reading("/props"):
-            described = listed.get("meta") or {}
             return cls(
                 connection,
                 "llama.cpp's API",
@@ -41,7 +40,7 @@ class LlamaCpp(Server):
                 gives_tops=True,
                 engine="llamacpp",
                 context=whole_number(properties["default_generation_settings"].get("n_ctx", 0)),
-                sizes={name: whole_number(described[key]) for name, key in _SIZES.items() if key in described},
+                sizes=listed_sizes(listed),
             )
 
     def send(self, request: Request) -> Reply:

@@ -20,6 +20,7 @@ from layerdiff.servers.server import (
     token_id,
     whole_number,
 )
+from layerdiff.servers.sizes import listed_sizes
 
 _TEXT = "Hello"
 _CHAT = Chat([{"role": "user", "content": _TEXT}])
@@ -52,6 +53,7 @@ class OpenAI(Server):
             server.engine = text_of(listed.get("owned_by") or "")
             server.working_type = next((each for each in _WORKING_TYPES if each == listed.get("working_type")), "")
             server.context = whole_number(listed.get("max_model_len") or 0)
+            server.sizes = listed_sizes(listed)
         server.promises_settings = server.engine in _WITH_EXTENSIONS
         refusals: list[Refusal] = []
         server.takes_text, server.takes_chat = (bool(server._tried(Request(each), refusals)) for each in (_TEXT, _CHAT))
@@ -90,7 +92,8 @@ class OpenAI(Server):
         events = self.connection.events(path, self._body(request) | ({"stream": True} if stream else {}))
         with self.connection.reading(path):
             if failure := next((event["error"] for event in events if event.get("error")), None):
-                raise ValueError(f"it reports {failure}")
+                # A stream has sent its status before it fails.
+                raise Refusal(self.connection.failed(path, str(failure)), 500)
             choices = [event["choices"][0] for event in events if event["choices"]]
             if not choices or (len(events) > 1 and not any(each.get("finish_reason") for each in choices)):
                 raise ValueError("it ends before the text is finished")

@@ -7,6 +7,7 @@ from layerdiff.analysis.probe.subject import Subject
 from layerdiff.errors import InputError
 from layerdiff.models.model import Model
 from layerdiff.servers.server import Server, Top
+from layerdiff.servers.sizes import sizes_of
 
 _QUANTISED_BELOW = 12  # bits for each weight
 _PADDING = 1024
@@ -23,25 +24,19 @@ def wrong_model(server: Server, model: Model, evidence: str) -> InputError:
 
 
 def refuse_other_model(server: Server, model: Model) -> None:
-    width = model.graph["embed"].width
-    parameters = sum(math.prod(tensor.shape) for tensor in model.store.tensors.values())
+    own = sizes_of(model)
     # A file may hold a tied head twice, and tables that are not weights.
-    for name, own, slack in (
-        ("width", width, 0),
-        ("vocabulary", model.vocabulary, _PADDING),
-        ("parameters", parameters, model.vocabulary * width + parameters // 8),
-    ):
-        if abs(server.sizes.get(name, own) - own) > slack:
-            raise wrong_model(server, model, f"it gives {server.sizes[name]:,} for its {name}, not {own:,}")
+    spare = own["vocabulary"] * own["width"] + own["parameters"] // 8
+    for name, slack in {"width": 0, "vocabulary": _PADDING, "parameters": spare}.items():
+        if abs(server.sizes.get(name, own[name]) - own[name]) > slack:
+            raise wrong_model(server, model, f"it gives {server.sizes[name]:,} for its {name}, not {own[name]:,}")
 
 
 def weights_differ(server: Server, model: Model) -> bool | None:
     """Whether one of the two is quantised, and not as the other. None where the server does not say."""
     if not (server.sizes.get("bytes") and server.sizes.get("parameters")):
         return None
-    tensors = model.store.tensors.values()
-    own = 8 * sum(tensor.size for tensor in tensors) / sum(math.prod(tensor.shape) for tensor in tensors)
-    theirs = 8 * server.sizes["bytes"] / server.sizes["parameters"]
+    own, theirs = (8 * sizes["bytes"] / sizes["parameters"] for sizes in (sizes_of(model), server.sizes))
     return min(own, theirs) < _QUANTISED_BELOW and not math.isclose(own, theirs, rel_tol=0.002)
 
 

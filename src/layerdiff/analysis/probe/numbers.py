@@ -122,7 +122,7 @@ def _like_quantisation(subject: Subject, examination: Examination, same_file: bo
 def _suspect_quantisation(subject: Subject, evidence: str, outcome: Outcome, same_file: bool = False) -> None:
     subject.other_weights = True
     advice = "Probe it with an unquantised KV cache." if same_file else _PASS_THE_FILE
-    outcome.doubts.append(f"The numbers, since the server looks quantised and the model is not: {evidence}. {advice}")
+    outcome.doubts.append(f"The numbers, since the server seems to be quantised in another way: {evidence}. {advice}")
 
 
 def _check_text(subject: Subject, passage: Passage, outcome: Outcome) -> None:

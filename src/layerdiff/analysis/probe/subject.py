@@ -50,6 +50,8 @@ class Subject:
     server: Server
     model: Model
     tokenizer: Tokenizer
+    tokenizer_source: Model
+    """`model`, or that with the original's files where its own hold no tokenizer that can be run."""
     precision: Precision
     random: np.random.Generator
     encoding: Encoding = field(init=False)
@@ -79,7 +81,7 @@ class Subject:
 
     @cached_property
     def bos(self) -> int | None:
-        token = bos_token(self.model, self.tokenizer)
+        token = bos_token(self.tokenizer_source, self.tokenizer)
         return token if isinstance(token, int) else None
 
     @cached_property

@@ -56,7 +56,7 @@ def check_tokens(subject: Subject, outcome: Outcome) -> None:
 def add_differences(subject: Subject, actual: list[int], expected: list[int], label: str, outcome: Outcome) -> bool:
     """Add the findings for two lists of ids. False if they are not the same text."""
     try:
-        findings = compare_tokens(subject.model, actual, expected, ("", ""))
+        findings = compare_tokens(subject.tokenizer_source, actual, expected, ("", ""))
     except InputError:
         return False
     for finding in findings:

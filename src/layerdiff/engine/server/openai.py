@@ -15,6 +15,7 @@ from layerdiff.engine.server.openai_requests import ChatBody, CompletionBody, Op
 from layerdiff.engine.server.refusal import read_body
 from layerdiff.engine.text_stream import TextStream, Token
 from layerdiff.models.token_bytes import token_name
+from layerdiff.servers.sizes import META_KEYS, sizes_of
 
 Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
@@ -33,7 +34,8 @@ def openai_routes(jobs: Jobs) -> APIRouter:
         model = {"id": jobs.model_name, "object": "model", "created": started, "owned_by": "layerdiff"}
         backend = jobs.engine.backend
         extras = {"max_model_len": backend.settings.context, "working_type": backend.precision.working.name}
-        return {"object": "list", "data": [model | extras]}
+        meta = {META_KEYS[name]: size for name, size in sizes_of(jobs.engine.model).items()}
+        return {"object": "list", "data": [model | extras | {"meta": meta}]}
 
     @router.post("/completions")
     async def complete(request: Request) -> Response:
