@@ -144,9 +144,7 @@ def test_a_limit_on_file_size_ends_the_trace_and_not_the_engine(program, tmp_pat
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_does_too(program, tmp_path):
-    (tmp_path / "index.jsonl").touch()
-    (tmp_path / "data.bin").symlink_to("/dev/full")
-    done = run(program, "many", tmp_path)
+    done = run(program, "full", tmp_path)
     assert done.stdout == FINISHED and "No space left" in layerdiff.read_trace(tmp_path).damage
 
 
@@ -158,6 +156,21 @@ def test_only_an_older_trace_is_replaced(program, tmp_path, name):
     run(program, "threads", tmp_path / "trace")
     run(program, "many", tmp_path / "trace")
     assert assert_intact(tmp_path / "trace") == 200
+
+
+@pytest.mark.parametrize("name", ["data.bin", "index.jsonl"])
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_no_link_in_an_older_trace_is_written_through(program, tmp_path, name, link):
+    run(program, "layouts", tmp_path / "trace")
+    before = (tmp_path / "trace" / name).rename(tmp_path / "precious").read_bytes()
+    link(tmp_path / "precious", tmp_path / "trace" / name)
+    run(program, "many", tmp_path / "trace")
+    assert assert_intact(tmp_path / "trace") == 200 and (tmp_path / "precious").read_bytes() == before
+
+
+def test_a_link_to_nothing_makes_no_file(program, tmp_path):
+    (tmp_path / "data.bin").symlink_to(tmp_path / "elsewhere")
+    assert "cannot record" in run(program, "many", tmp_path).stderr and not (tmp_path / "elsewhere").exists()
 
 
 def test_a_second_process_leaves_the_trace_alone(program, tmp_path):

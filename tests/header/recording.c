@@ -66,6 +66,12 @@ int main(int argc, char **argv) {
         pthread_join(threads[0], NULL);
         raise(SIGKILL);
     }
+#ifndef LAYERDIFF_DISABLE
+    if (!strcmp(argv[1], "full") && layerdiff_enabled()) {
+        dup2(open("/dev/full", O_WRONLY), layerdiff_shared_.data);
+        record_many(values);
+    }
+#endif
     if (!strcmp(argv[1], "waiting")) {
         record_many(values);
         puts("recording");

@@ -208,32 +208,42 @@ static inline int64_t layerdiff_setting_(const char *name, int64_t fallback) {
     return fallback;
 }
 
+/* Whether another process holds the file. If not, this one now does. */
+static inline int layerdiff_in_use_(int file) {
+    struct flock lock;
+    memset(&lock, 0, sizeof lock);
+    lock.l_type = F_WRLCK;
+    return fcntl(file, F_SETLK, &lock) && (errno == EAGAIN || errno == EACCES);
+}
+
 /* Returns why the folder cannot be used, or NULL. Only an older trace is ever replaced. */
 static inline const char *layerdiff_open_(const char *folder) {
     layerdiff_state_ *state = &layerdiff_shared_;
     char index_path[4096], data_path[4096], start[sizeof LAYERDIFF_SIGNATURE_] = "";
-    struct flock lock;
     if (strlen(folder) > 4000) return "the path is too long";
     snprintf(index_path, sizeof index_path, "%s/index.jsonl", folder);
     snprintf(data_path, sizeof data_path, "%s/data.bin", folder);
     if (mkdir(folder, 0777) && errno != EEXIST) return strerror(errno);
-    int older = !access(index_path, F_OK);
-    if (!older && !access(data_path, F_OK)) return "it holds a data.bin that is not of a trace";
-    if ((state->index = open(index_path, O_RDWR | O_CREAT, 0666)) < 0) return strerror(errno);
-    memset(&lock, 0, sizeof lock);
-    lock.l_type = F_WRLCK;
-    if (fcntl(state->index, F_SETLK, &lock) && (errno == EAGAIN || errno == EACCES))
-        return "another process is recording there";
-    if (read(state->index, start, sizeof start - 1) > 0 && strcmp(start, LAYERDIFF_SIGNATURE_))
-        return "it holds an index.jsonl that is not of a trace";
-    /* Strict C99 hides ftruncate. Closing any descriptor of the file drops the lock, so take it again. */
-    int emptied = open(index_path, O_WRONLY | O_TRUNC);
-    if (emptied < 0) return strerror(errno);
-    close(state->index);
-    state->index = emptied;
-    fcntl(state->index, F_SETLK, &lock);
-    if ((state->data = open(data_path, O_WRONLY | O_CREAT | O_TRUNC, 0666)) < 0) return strerror(errno);
-    return NULL;
+    const char *refusal = NULL;
+    int older = open(index_path, O_RDWR);
+    if (older < 0) {
+        if (errno != ENOENT) return strerror(errno);
+        if (!access(data_path, F_OK)) return "it holds a data.bin that is not of a trace";
+    } else if (layerdiff_in_use_(older)) {
+        refusal = "another process is recording there";
+    } else if (read(older, start, sizeof start - 1) > 0 && strcmp(start, LAYERDIFF_SIGNATURE_)) {
+        refusal = "it holds an index.jsonl that is not of a trace";
+    } else {
+        unlink(data_path);
+        unlink(index_path);
+    }
+    /* New files, since the old ones may be links. O_EXCL follows none. */
+    if (!refusal && ((state->index = open(index_path, O_WRONLY | O_CREAT | O_EXCL, 0666)) < 0 ||
+                     layerdiff_in_use_(state->index) ||
+                     (state->data = open(data_path, O_WRONLY | O_CREAT | O_EXCL, 0666)) < 0))
+        refusal = strerror(errno);
+    if (older >= 0) close(older);
+    return refusal;
 }
 
 static inline void layerdiff_start_(void) {
