@@ -57,6 +57,16 @@ def test_a_signal_stops_the_engine_and_its_workers(number, model, tmp_path):
     assert report.read_text() == "earlier" and not list(scratch.iterdir())
 
 
+def test_the_engine_ends_when_layerdiff_is_killed(model, tmp_path):
+    os.mkfifo(alive := tmp_path / "alive")
+    engine = ["sh", "-c", 'exec > "$0"; echo started; exec sleep 60', alive]
+    command = [*LAYERDIFF, "check", "--model", model, "--keep", tmp_path / "kept", "--", *engine]
+    with subprocess.Popen(command) as process, alive.open() as pipe:
+        assert pipe.readline() == "started\n"
+        process.kill()
+        assert select.select([pipe], [], [], 20)[0], "the engine still holds the pipe"
+
+
 def test_a_full_disk_keeps_the_earlier_report(checking, tmp_path):
     def fill_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
@@ -101,7 +111,7 @@ def test_a_second_recording_does_not_mix_with_one_that_goes_on(tmp_path):
 
 def test_ranks_are_not_hidden_by_an_older_trace_in_their_folder(tmp_path):
     record(tmp_path, 1).close()
-    layerdiff.Recorder(tmp_path, rank=0).close()
+    layerdiff.Recorder(tmp_path, rank=0, ranks=2).close()
     with pytest.raises(layerdiff.InputError, match="another's ranks"):
         layerdiff.read_trace(tmp_path)
 

@@ -135,6 +135,21 @@ def test_a_batch_on_several_ranks(tiny_model):
     assert (report.verdict, len(report.nodes)) == ("agrees", len(dumps[0]) - 2)
 
 
+def test_ranks_that_a_larger_run_left_are_refused(tiny_model, tmp_path):
+    folder = tiny_model("llama")
+    for count in (4, 2):
+        for rank, dump in enumerate(run_ranks(folder, count, CALLS[:1])):
+            np.savez(tmp_path / f"rank{rank}.npz", **dump)
+            with layerdiff.Recorder(tmp_path / "recorded", rank=rank, ranks=count) as recorder:
+                recorder.record("logits", dump["logits"])
+    with pytest.raises(InputError, match="2 of them hold all"):
+        layerdiff.check(tmp_path, folder)
+    with pytest.raises(InputError, match="a run on 2 ranks"):
+        layerdiff.check(tmp_path / "recorded", folder)
+    with pytest.raises(InputError, match="number of ranks"):
+        layerdiff.Recorder(tmp_path / "recorded", rank=0)
+
+
 def test_ranks_come_as_files_a_folder_or_names(tiny_model, tmp_path, cli):
     folder = tiny_model("llama")
     dumps = [
@@ -144,7 +159,7 @@ def test_ranks_come_as_files_a_folder_or_names(tiny_model, tmp_path, cli):
     (tmp_path / "files").mkdir()
     for rank, dump in enumerate(dumps):
         np.savez(tmp_path / "files" / f"dump_tp{rank}.npz", **dump)
-        with layerdiff.Recorder(tmp_path / "recorded", rank=rank) as recorder:
+        with layerdiff.Recorder(tmp_path / "recorded", rank=rank, ranks=4) as recorder:
             recorder.begin_call(dump["tokens"])
             for name in ("layers.0.q", "layers.0.k"):
                 recorder.record(name, dump[name].reshape(13, -1, 32).swapaxes(0, 1))

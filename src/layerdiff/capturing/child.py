@@ -1,5 +1,6 @@
 """Child processes that do not outlive their work, and neither do the processes that they start."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -7,14 +8,18 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 _GRACE = 2.0  # seconds in which a launcher such as torchrun or docker can stop its workers
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 @contextmanager
 def running(arguments: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
     """Runs the block beside the process, then waits for it. `options` are those of `subprocess.Popen`."""
+    if sys.platform == "linux":  # SIGKILL gives us no chance to stop it, but the kernel can
+        options["preexec_fn"] = partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
     with ExitStack() as stack:
         with _signals_put_off():  # one that came between the start and the guard would leave the process running
             process = stack.enter_context(_guarded(subprocess.Popen(arguments, start_new_session=True, **options)))

@@ -23,7 +23,7 @@ class Recorder:
     Each tensor is on disk when `record` returns, so the engine may reuse its buffer, or crash. Without a path, the
     recorder writes to `LAYERDIFF_TRACE`, and does nothing where that is not set. It replaces an older trace.
     With a `rank`, it writes into a folder of its own inside the path, so that all ranks can be given the same one.
-    Give their number as `ranks`, and a check refuses a folder in which some are missing or left over.
+    `ranks` must then give their number, so that a check refuses a folder in which some are missing or left over.
 
     A PyTorch tensor on a GPU is copied on the device at once, and reaches the disk when the staging memory is full,
     at `flush`, at `close` or at exit.
@@ -37,6 +37,8 @@ class Recorder:
         if self.path is None:
             return
         if rank is not None:
+            if not 0 <= rank < metadata.get("ranks", 0):  # or an earlier, larger run's folders would pass as this one's
+                raise InputError(f"Rank {rank} needs the number of ranks, as in Recorder(rank=0, ranks=2).")
             self.path /= f"rank{rank}"
         self._staging = Staging()
         check_replaceable(self.path)

@@ -14,11 +14,11 @@ from layerdiff.analysis.ranks.all_reduce import Unreduced, find_unreduced
 from layerdiff.analysis.ranks.joining import Ranks
 from layerdiff.analysis.replay import Replay
 from layerdiff.analysis.table import node_table
-from layerdiff.dialects.by_value import distance
 from layerdiff.faults.described import DESCRIBED
 from layerdiff.faults.wording import counted
 from layerdiff.finding import Extent, Finding
 from layerdiff.graph.node import Graph
+from layerdiff.numerics.distance import distance
 
 _DISAGREE = "Ranks that should hold the same values do not"
 

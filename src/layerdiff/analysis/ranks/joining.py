@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 
 from layerdiff.analysis.binding import Binding, bind, read_run
 from layerdiff.analysis.ranks.partial_sums import Summing, find_summing
@@ -20,6 +21,8 @@ from layerdiff.trace.node_names import INPUT_NAMES
 from layerdiff.trace.ranks import by_rank
 from layerdiff.trace.renaming import FUSED
 from layerdiff.trace.trace import Named, Record, Trace
+
+_DIVIDED = ("q", "q_rope", "attn", "ffn_gate", "ffn_up", "ffn_act")
 
 
 class Ranks:
@@ -122,6 +125,12 @@ class Ranks:
             if shards := by_tokens(node, records, tokens) or fit_shards(node, records, tokens):
                 self.shards[key] = shards
                 return
+            enough = list(accumulate(record.size for record in records[:-1]))
+            if node.role in _DIVIDED and tokens * node.width in enough and records[0].size != records[-1].size:
+                raise InputError(
+                    f"{self._trace.origin} holds {len(records)} ranks, but {enough.index(tokens * node.width) + 1} of "
+                    f"them hold all of {node.name}. Remove the ranks that an earlier, larger run left."
+                )
             share = node.width / max(first.shape[-1], 1) if first.shape and first.size else 0
             if share % len(records) == 0 < share and not first.attributes.get("cut") and node.role == "q":
                 raise InputError(

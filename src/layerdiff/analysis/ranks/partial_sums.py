@@ -7,12 +7,12 @@ import numpy as np
 
 from layerdiff.analysis.binding import Binding
 from layerdiff.analysis.ranks.shards import summed
-from layerdiff.dialects.by_value import distance
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.node import Node
 from layerdiff.graph.operations import Add, Embed, Linear
 from layerdiff.graph.run import spread_out
 from layerdiff.models.model import Model
+from layerdiff.numerics.distance import distance
 from layerdiff.numerics.formats import FLOAT32, Array, Format
 from layerdiff.trace.trace import Record
 
