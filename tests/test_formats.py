@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import pickle
+import struct
 
 import numpy as np
 import pytest
@@ -79,6 +80,23 @@ def test_shaped_checkpoints(fastest_first, run, check, tmp_path):
     assert finding.causes[0].kind == "activation"
 
 
+@pytest.mark.parametrize("suffix", [".bin", ".f32", ".f16"])
+def test_files_from_fwrite_under_any_names(suffix, run, check, tmp_path):
+    dump = run(lengths=(5,))
+    for index, name in enumerate(("embed", "layers.0.attn_norm", "layers.0.q", "layers.0.out")):
+        sizes = struct.pack("<iqq", 2, *dump[name].shape[::-1]) * (suffix == ".bin")
+        values = dump[name].astype(np.float16 if suffix == ".f16" else np.float32)
+        (tmp_path / f"t{index}{suffix}").write_bytes(sizes + values.tobytes())
+    report = check(tmp_path, dump)
+    assert report.verdict == "agrees" and len(report.nodes) == 4, report
+
+
+def test_rows_beyond_the_given_tokens_are_listed(run, tiny_model):
+    dump = run(lengths=(11,))
+    report = layerdiff.check({"layers.0.out": dump["layers.0.out"]}, tiny_model("llama3"), tokens=dump["tokens"][:4])
+    assert any("Rows beyond the 4 tokens" in gap for gap in report.gaps), report
+
+
 def test_ten_greedy_tokens(run, check, tiny_model, tmp_path):
     dump = run(None, (3,), model="gpt2")
     ids = dump["tokens"].tolist()
@@ -122,7 +140,8 @@ def test_names_from_the_command_line(run, cli, tiny_model, tmp_path):
     assert cli(*common).status == 3
     assert cli(*common, "--names", tmp_path / "names.toml").status == 0
     assert cli(*common, "--names", "q_proj=layers.1.q").status == 1
-    for names, message in [("k_proj=layers.0.k", "no tensor is called"), ("q_proj", "LABEL=NODE"), (log, "not a map")]:
+    mistakes = {"k_proj=layers.0.k": "no tensor is called", "q_proj": "LABEL=NODE", log: "not a map"}
+    for names, message in (mistakes | {"q_proj=layers.0.qq": "Did you mean layers.0.q?"}).items():
         outcome = cli(*common, "--names", names)
         assert outcome.status == 2 and message in outcome.err
 
@@ -156,6 +175,8 @@ def test_logs_as_people_save_them(name, run, tmp_path):
     for variant, change in SAVED.items():
         path.write_bytes(change(text).encode())
         assert content(path) == clean, variant
+    path.write_text(text, "utf-16", newline="\r\n")
+    assert content(path) == clean
 
 
 @pytest.mark.parametrize("name", TEXT_FORMATS)
@@ -166,6 +187,12 @@ def test_a_log_cut_anywhere_is_read_as_far_as_it_goes(name, run, tmp_path):
         path.write_text(text[:stop])
         records = content(path)[0]
         assert records and [each[-1] for each in records] == [each[-1] for each in whole[: len(records)]], stop
+
+
+def test_llama_cpps_log_cut_between_two_tensors_does_not_agree(run, check, tmp_path):
+    path, _ = written("eval_callback", run, tmp_path)
+    path.write_text(path.read_text().rpartition("common_debug_cb_eval")[0])
+    assert check(path).verdict == "inconclusive"
 
 
 def test_a_fault_before_the_cut_is_found(run, check, tmp_path):
@@ -269,6 +296,12 @@ def test_convert_overwrites_nothing(run, cli, tmp_path):
     for destination in (path, tmp_path / "link.npz", tmp_path, tmp_path / "run.csv"):
         assert cli("convert", path, destination).status == 2
     assert path.read_bytes() == before and len(list(tmp_path.iterdir())) == 2
+
+
+def test_show_gives_a_small_deviation_beside_a_large_mean():
+    values = (1000 + np.random.default_rng(0).normal(size=100_000) / 100).astype(np.float32)
+    for each in layerdiff.show({"offset": values, "centred": values - 1000}).tensors:
+        assert each.std == pytest.approx(values.std(dtype=np.float64), rel=1e-3)
 
 
 def test_show(cli, tmp_path):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 
 import numpy as np
 
@@ -28,6 +29,10 @@ from layerdiff.trace.trace import Named, Record, Trace
 _EXTRA_NAMES = ("token_probs", "next_token")
 
 
+class NoTokens(InputError):
+    """Neither the trace nor the user says which tokens ran."""
+
+
 @dataclass(frozen=True)
 class Source:
     """Where a node's values came from."""
@@ -40,6 +45,8 @@ class Source:
     """Relative, as matching measured it."""
     followed: bool = False
     """A later tensor was seen to follow from it."""
+    spare_rows: bool = False
+    """It has rows that are no token's."""
 
 
 @dataclass
@@ -87,7 +94,7 @@ def bind(trace: Trace, model: Model, fallback: Run | None = None) -> Binding:
     translation = translate(trace, model)
     records = translation.records if trace.calls or fallback else name_inputs(translation.records, model)
     run = recorded_run(trace, records) or fallback
-    no_tokens = InputError(
+    no_tokens = NoTokens(
         f"{trace.origin} does not say which tokens the engine ran. "
         "Store their ids under the name `tokens`, or pass --tokens or --prompt."
     )
@@ -104,7 +111,10 @@ def bind(trace: Trace, model: Model, fallback: Run | None = None) -> Binding:
     model = replace(model, graph=model.graph.edited(binding.changes))
     tensors: Named = []
     for name, record in records:
-        if name in _EXTRA_NAMES or name.startswith("weights.") or "statistics" in record.attributes:
+        beside_nodes = name in _EXTRA_NAMES or name.startswith("weights.")
+        if record.label and not beside_nodes and name not in INPUT_NAMES:
+            _refuse_unknown_node(name, record.label, model)
+        if beside_nodes or "statistics" in record.attributes:
             binding.extras.append((name, record))
         elif name not in INPUT_NAMES:
             tensors.append((name, record))
@@ -124,6 +134,13 @@ def bind(trace: Trace, model: Model, fallback: Run | None = None) -> Binding:
         raise no_tokens
     _refuse_strangers(trace, model, binding, misfits, beyond)
     return _in_order(binding, model)
+
+
+def _refuse_unknown_node(name: str, label: str, model: Model) -> None:
+    for part in map(str.strip, name.split(FUSED)):
+        if part not in model.graph:
+            nearest = "".join(f" Did you mean {each}?" for each in get_close_matches(part, model.graph.order, 1))
+            raise InputError(f"--names maps {label!r} to {part!r}, which is no node of {model.name}.{nearest}")
 
 
 def _is_past_last_layer(name: str, model: Model) -> bool:
@@ -165,7 +182,8 @@ def _bind_by_value(binding: Binding, model: Model, strays: Sequence[Stray]) -> N
         records = [record for view in views for record in view.records()]
         basis: Basis = "given" if own[0].firm else "name" if name in own[0].claims else pair.basis
         binding.observed[name] = observe(model, model.graph[name], records, binding.run)
-        binding.sources[name] = Source(own, basis, views[0].layout.describe(), pair.error, name in matching.followed)
+        layout, followed = views[0].layout, name in matching.followed
+        binding.sources[name] = Source(own, basis, layout.describe(), pair.error, followed, layout.has_spare_rows)
     binding.left_out |= matching.left
 
 

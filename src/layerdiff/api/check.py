@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from layerdiff.analysis.allowing import allow as allow_faults
 from layerdiff.analysis.allowing import is_conclusive
+from layerdiff.analysis.binding import NoTokens
 from layerdiff.analysis.check import Examination
 from layerdiff.analysis.detail import measure_detail
 from layerdiff.analysis.dumps import examine_dump, own_run
@@ -15,7 +16,7 @@ from layerdiff.analysis.provenance import engine_folder, fingerprint
 from layerdiff.analysis.repro import check_repro_folder, save_repros
 from layerdiff.analysis.workers import check_cluster
 from layerdiff.api.check_input import also_compared, compare_inputs
-from layerdiff.api.check_outcome import last_words, nothing_recorded, what_was_written
+from layerdiff.api.check_outcome import faults_of_capture, last_words, nothing_recorded, what_was_written
 from layerdiff.api.judging import Baseline, Judging
 from layerdiff.api.uncaptured import check_both_runs
 from layerdiff.capturing.command import TRACE, Command, Outcome, run_command, work_folder
@@ -110,11 +111,14 @@ def check(
     provenance = stamp(fingerprint(loaded), _engine_commit(engine, command, options), note)
 
     def judge(recorded: Trace, asked: Run | None, crash: str = "") -> Report:
-        with place as placed:
-            return judge_against(placed, recorded, asked, crash)
+        (recorded,) = rename([recorded], labels)
+        try:
+            with place as placed:
+                return judge_against(placed, recorded, asked, crash)
+        except NoTokens as refusal:
+            return faults_of_capture(recorded, loaded, refusal)
 
     def judge_against(loaded: Model, recorded: Trace, asked: Run | None, crash: str) -> Report:
-        (recorded,) = rename([recorded], labels)
         if asked:
             recorded = replace(recorded, given_calls=asked.as_calls())
         own = own_run(recorded, loaded, asked)

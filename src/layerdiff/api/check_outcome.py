@@ -1,4 +1,4 @@
-"""What an engine left behind when it ended or crashed."""
+"""What can be said where an engine left too little to replay."""
 
 from pathlib import Path
 
@@ -32,6 +32,15 @@ def nothing_recorded(model: Model, crash: str) -> Report:
     summary = f"the engine crashed ({crash}) and left nothing readable at LAYERDIFF_TRACE"
     advice = "Everything. layerdiff.Recorder and the C header write each tensor at once, so it survives a crash."
     return Report("inconclusive", summary, gaps=[advice], model=model.name)
+
+
+def faults_of_capture(recorded: Trace, model: Model, refusal: InputError) -> Report:
+    """A broken logger shows without the tokens, and is the first thing to mend."""
+    from layerdiff.analysis.diff.listing import list_trace
+
+    if not (findings := list_trace(recorded).findings):
+        raise refusal
+    return Report("diverges", "only the capture was checked", findings, gaps=[str(refusal)], model=model.name)
 
 
 def last_words(outcome: Outcome) -> str:

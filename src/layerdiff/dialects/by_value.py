@@ -9,6 +9,7 @@ import numpy as np
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
+from layerdiff.numerics.distance import distance
 from layerdiff.numerics.formats import Array
 from layerdiff.trace.trace import Named, Record, Trace
 
@@ -25,14 +26,6 @@ def known_run(trace: Trace, model: Model) -> Run | None:
     run = Run.from_calls(calls)
     model.check_input(run)
     return run
-
-
-def distance(values: Array, expected: Array) -> float:
-    """Relative, over the leading columns that both `[rows, columns]` have."""
-    columns = min(values.shape[-1], expected.shape[-1])
-    values, expected = values[..., :columns], expected[..., :columns]
-    with np.errstate(all="ignore"):
-        return float(np.nan_to_num(np.linalg.norm(values - expected) / np.linalg.norm(expected), nan=np.inf))
 
 
 def nearest(model: Model, run: Run, values: Array, options: Sequence[tuple[str, Array]]) -> int | None:
@@ -100,10 +93,15 @@ def _nearest_scheme(
     if len(alike) == 1:
         return alike[0]
     # The calls began with a single token, so only later rows can tell.
-    later = [schemes[each][count:] for each in alike]
-    if any(scheme[0] >= len(run) for scheme in later):
-        return alike[0]
-    return alike[_nearest_scheme(model, run, name, records[count:], later) or 0]
+    inside = [each for each in alike if schemes[each][count] < len(run)]
+    later, records = [schemes[each][count:] for each in inside], records[count:]
+    outside = next((each for each in alike if each not in inside), None)
+    if outside is None:
+        return inside[_nearest_scheme(model, run, name, records, later) or 0]
+    # Generated tokens cannot be looked at. Rows of the prompt's tokens fit those better than their neighbours.
+    later = [tuple(row for row in scheme if row < len(run)) for scheme in later[:1]]
+    decoys = [scheme[1:] + scheme[:1] for scheme in later if len(scheme) > 1]
+    return inside[0] if decoys and _nearest_scheme(model, run, name, records, later + decoys) == 0 else outside
 
 
 def within_run(named: Named, run: Run) -> tuple[Named, list[str]]:

@@ -11,7 +11,7 @@ from layerdiff.trace.trace import Named, Record, Trace
 from layerdiff.untrusted import parsing
 
 
-def starts_of_rows(trace: Trace) -> Trace:
+def _starts_of_rows(trace: Trace) -> Trace:
     """Each record as `[tokens, 3]`. The values at the end of a row are of no use to a node's cut rows."""
     if not trace.records:
         return trace
@@ -24,8 +24,12 @@ def starts_of_rows(trace: Trace) -> Trace:
         return replace(trace, records=[_row_starts(record, tokens) for record in trace.records[:stop]])
 
 
+def name_records(trace: Trace) -> Named:
+    return llama_cpp.name_records(_starts_of_rows(trace))
+
+
 def translate(trace: Trace, model: Model) -> Translation:
-    translation = llama_cpp.translate(starts_of_rows(trace), model)
+    translation = llama_cpp.translate(_starts_of_rows(trace), model)
     # Cache tensors print their unused slots too, and scores cannot be cut.
     named: Named = [
         (name, record) for name, record in translation.records if not name.endswith("_cache") and name in model.graph

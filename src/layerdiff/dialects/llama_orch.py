@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from layerdiff.dialects.by_value import distance, known_run, nearest, place_lone_rows, within_run
+from layerdiff.dialects.by_value import known_run, nearest, place_lone_rows, within_run
 from layerdiff.dialects.translation import Translation
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
+from layerdiff.numerics.distance import distance
 from layerdiff.trace.trace import Named, Record, Trace
 
 _OUTSIDE_LAYERS = {
@@ -65,7 +66,7 @@ def name_records(trace: Trace) -> Named:
             continue
         elif record.name == "lm_head_logits_top64":
             record = replace(record, attributes={"cut": True})
-        elif record.attributes.get("sizes_in_either_order") and node != record.name:
+        elif record.attributes.get("sizes_in_either_order"):
             # Rows are longer than there are tokens, and scores are square. With a model, nothing is guessed.
             shape = record.shape
             flipped = shape[0] == shape[1] if len(shape) == 3 and node.endswith("scores") else shape[:1] > shape[-1:]
@@ -98,7 +99,8 @@ def settle(named: Named, trace: Trace, model: Model) -> Translation:
 def _shaped(record: Record, name: str, model: Model) -> Record:
     """The data always has tokens first, in whichever order the sizes were written."""
     if name not in model.graph or "statistics" in record.attributes:
-        return record
+        flat = record.attributes.get("sizes_in_either_order") and not name.startswith("weights.")
+        return _reshaped(record, (record.size,)) if flat else record
     node = model.graph[name]
     rows = record.size // node.width if node.width else math.isqrt(record.size // node.heads)
     shape = (rows, node.width) if node.width else (node.heads, rows, rows)

@@ -42,10 +42,9 @@ def read_trace(source: TraceSource) -> Trace:
             trace = llama_orch.split_token_suffixes(ranks_from_names(trace))
         validate(trace)
     names = [record.name for record in trace.records if not record.name.startswith("weights.")]
-    for engine, mark in _DIALECT_MARKS.items():
-        if "engine" not in trace.metadata and any(map(mark.search, names)):
-            return replace(trace, metadata={**trace.metadata, "engine": engine})
-    return trace
+    engines = ["llama_orch"] if any("sizes_in_either_order" in record.attributes for record in trace.records) else []
+    engines += [engine for engine, mark in _DIALECT_MARKS.items() if any(map(mark.search, names))]
+    return replace(trace, metadata={"engine": engines[0], **trace.metadata}) if engines else trace
 
 
 def read_ranks(sources: Sequence[TraceSource]) -> Trace:

@@ -16,6 +16,8 @@ from layerdiff.report.text import counted
 from layerdiff.report.trace_results import DiffReport, PairDiff
 from layerdiff.trace.trace import Trace
 
+_RENAME = "Map one's onto the other's with --names."
+
 
 def diff_traces(
     traces: Sequence[Trace], precision: str | None, tolerance: Tolerance | None, progress: Progress
@@ -69,7 +71,9 @@ def _compare(pair: Pair, report: DiffReport, progress: Progress) -> list[Finding
     if findings and not (pair.first.run and pair.second.run):
         report.notes.append("Not every trace says which tokens it ran. Make sure that they are of the same prompt.")
     if not pair.tensors and not prompts.findings:
-        report.notes.append(f"{' and '.join(result.sides)} share no names. Map one's onto the other's with --names.")
+        summed_up = any("statistics" in record.attributes for side in sides for record in side.trace.records)
+        advice = "Statistics pair only with statistics: use `layerdiff check`." if summed_up else _RENAME
+        report.notes.append(f"{' and '.join(result.sides)} share no names. {advice}")
     if findings and not any(side.trace.ordered for side in sides):
         report.notes.append("These formats keep no order of execution, so it was taken from the names.")
     report.pairs.append(result)

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from layerdiff.analysis.diff.side import Side
-from layerdiff.numerics.formats import FLOAT16
+from layerdiff.numerics.formats import FLOAT16, Array
 from layerdiff.report.text import counted
 from layerdiff.report.trace_results import Listing, TensorSummary
 from layerdiff.trace.node_names import execution_key
 from layerdiff.trace.trace import Record, Trace
 
-_BLOCK = 1 << 16  # small enough to stay in the cache as float64
+_BLOCK = 1 << 16  # small enough to stay in the cache
+_ONES = np.ones(_BLOCK, np.float32)
 
 
 def list_trace(trace: Trace) -> Listing:
@@ -54,17 +55,27 @@ def _summary(records: Sequence[Record], node: str | None, same_as: str | None) -
         read = record.ranges()
         for start in range(0, record.size, _BLOCK):
             values = read(start, start + _BLOCK)
-            extremes = np.array([values.min(), values.max()], np.float64)
-            if not np.abs(extremes).max() <= FLOAT16.largest:
+            extremes = [float(values.min()), float(values.max())]
+            if not max(-extremes[0], extremes[1]) <= FLOAT16.largest:
                 summary.nan += int(np.isnan(values).sum())
                 summary.infinite += int(np.isinf(values).sum())
-                values = values[np.isfinite(values)]
+                values = values[np.isfinite(values)].astype(np.float64)
                 summary.beyond_float16 += int((np.abs(values) > FLOAT16.largest).sum()) * ("float" in record.type)
-                extremes = np.array([values.min(), values.max()] if len(values) else [], np.float64)
-            values = values.astype(np.float64)
-            count, total, squares = count + len(values), total + float(values.sum()), squares + float(values @ values)
-            bounds += extremes.tolist()
+                extremes = [float(values.min()), float(values.max())] if len(values) else []
+            sums = _sums(values)
+            count, total, squares = count + len(values), total + sums[0], squares + sums[1]
+            bounds += extremes
     if count:
         summary.min, summary.max, summary.mean = min(bounds), max(bounds), total / count
         summary.std = math.sqrt(max(squares / count - summary.mean**2, 0))
     return summary
+
+
+def _sums(values: Array) -> tuple[float, float]:
+    """Of the values and of their squares. float32 is several times faster, and will do unless they hardly vary."""
+    if values.dtype == np.float32:
+        total, squares = float(values @ _ONES[: len(values)]), float(values @ values)
+        if squares * len(values) > 1.1 * total**2 + 1e-20:
+            return total, squares
+    wide = values.astype(np.float64)
+    return float(wide.sum()), float(wide @ wide)

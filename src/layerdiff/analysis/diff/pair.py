@@ -111,8 +111,8 @@ class Pair:
         tensor = diverging[0]
         how = "gradual drift" if gradual else "a sudden jump"
         finding = self._finding(tensor, f"First divergence at {tensor.name}, {how}")
-        lead = f"the {counted(len(earlier), 'tensor')} before it agree, to {figure(before)}" if earlier else ""
-        spread = f"{len(diverging) - 1} later ones differ too" if len(diverging) > 1 else ""
+        lead = f"{counted(len(earlier), 'tensor')} before it agreed, to {figure(before)}" if earlier else ""
+        spread = f"{counted(len(diverging) - 1, 'later one')} differed too" if len(diverging) > 1 else ""
         finding.shape = "; ".join(filter(None, (finding.shape, lead, spread)))
         coarser = None if self.tolerance or tensor.not_finite else explaining(tensor.error or 0.0)
         if coarser not in (None, "float32", self.precision) and self.precision == "float32":

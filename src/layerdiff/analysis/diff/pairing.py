@@ -1,7 +1,8 @@
 """Lines up the tensors of two traces, and the rows of each pair."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from layerdiff.trace.rows import row_choices
 from layerdiff.trace.trace import Record
 
 Reader = Callable[[int, int], Array]
+Records = Sequence[Record]
 
 _MASKED_BELOW = -5000.0
 
@@ -51,14 +53,46 @@ def shared_names(first: Side, second: Side) -> list[str]:
 
 def align(name: str, first: Side, second: Side) -> Aligned | None:
     """None where the shapes cannot be those of one tensor."""
-    records = first.records[name], second.records[name]
-    role = node_role(name)
+    role, runs = node_role(name), (first.run or second.run, second.run or first.run)
+    own, others = first.records[name], second.records[name]
+    options = [(each, others) for each in _placings(own, others, runs[0], role)]
+    options += [(own, each) for each in _placings(others, own, runs[1], role)]
+    found = [aligned for each in options or [(own, others)] if (aligned := _align(each, runs, role))]
+    return min(found, key=_distance) if len(found) > 1 else next(iter(found), None)
+
+
+def _placings(printed: Records, others: Records, run: Run | None, role: str) -> list[Records]:
+    """Beside rows of known tokens, the nth printed row may be of token n, or the last or the first of call n."""
+    if not _are_lone_rows(printed) or _are_lone_rows(others) or role == "logits":
+        return []
+    run = run or Run.from_calls([[0] * _row_counts(each, role, 0)[0] for each in others if each.size] or [[0]])
+    schemes = [np.arange(len(printed))]
+    if len(printed) <= len(run.call_rows):
+        schemes += [run.last_rows, np.unique(run.call_start)]
+    elif len(printed) != len(run):  # it went on to generate
+        schemes += [np.concatenate([run.last_rows, len(run) + schemes[0]])]
+    return [
+        [replace(record, positions=(row,)) for record, row in zip(printed, rows.tolist(), strict=False)]
+        for rows in schemes
+    ]
+
+
+def _are_lone_rows(records: Records) -> bool:
+    return all(each.step and each.attributes.get("cut") and not each.positions for each in records)
+
+
+def _distance(aligned: Aligned) -> float:
+    size = math.prod(aligned.shape)
+    first, second = aligned.first(0, size), aligned.second(0, size)
+    return float(np.nan_to_num(np.linalg.norm(first - second) / (np.linalg.norm(second) + 1e-30), nan=np.inf))
+
+
+def _align(records: tuple[Records, Records], runs: tuple[Run | None, Run | None], role: str) -> Aligned | None:
     one, other = records[0][0], records[1][0]
     whole = len(records[0]) == len(records[1]) == 1 and one.positions == other.positions and role != "scores"
     if whole and _same_layout(one, other):
         shape = max(one.shape, other.shape, key=len)
         return Aligned(one.ranges(), other.ranges(), shape, _width(_squeezed(shape), role))
-    runs = first.run or second.run, second.run or first.run
     widths = [_squeezed(each.shape) for each in (one, other)]
     hint = max((_width(shape, role) for shape in widths if len(shape) > 1), default=0)
     tables = [_table(each, run, role, hint) for each, run in zip(records, runs, strict=True)]
@@ -102,7 +136,7 @@ def _same_layout(first: Record, second: Record) -> bool:
     return first.size == second.size and (unordered or short[:-1] == long[: len(short) - 1])
 
 
-def _table(records: Sequence[Record], run: Run | None, role: str, hint: int) -> tuple[Array, Array, bool] | None:
+def _table(records: Records, run: Run | None, role: str, hint: int) -> tuple[Array, Array, bool] | None:
     """Positions, values `[rows, width]` or `[rows, heads, keys]`, and whether the positions are more than a count."""
     positions: list[Array] = []
     parts, sure = [], True
@@ -143,9 +177,8 @@ def _row_counts(record: Record, role: str, hint: int) -> list[int]:
 def _by_row(record: Record, count: int, role: str) -> Array:
     values, shape = record.load(), _squeezed(record.shape)
     if role in ("scores", "probs"):
-        return values.reshape(-1, count, record.size // count if len(record.shape) < 3 else record.shape[-1]).swapaxes(
-            0, 1
-        )
+        keys = record.size // count if len(record.shape) < 3 else record.shape[-1]
+        return values.reshape(-1, count, keys).swapaxes(0, 1)
     if len(shape) == 3 and shape[0] != count == shape[1]:
         values = values.reshape(shape).swapaxes(0, 1)
     return values.reshape(count, -1)

@@ -6,7 +6,7 @@ from itertools import permutations
 import numpy as np
 
 from layerdiff.analysis.audit.tensor_causes import matched_order
-from layerdiff.dialects.by_value import distance
+from layerdiff.numerics.distance import distance
 from layerdiff.numerics.formats import Array
 
 MOST_VALUES = 1 << 21

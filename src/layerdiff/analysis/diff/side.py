@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from layerdiff.analysis.side_checks.lone_trace import LoneTrace
-from layerdiff.dialects.without_model import hidden_format, name_records
+from layerdiff.dialects import hidden_format, name_records
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_named, narrowest_format
 from layerdiff.trace.node_names import node_role

@@ -116,6 +116,8 @@ def _gaps(binding: Binding) -> list[str]:
     gaps = [f"Left out, because {reason}: {shortened(labels, 3)}." for reason, labels in listed[:_LISTED_REASONS]]
     if rest := [label for _, labels in listed[_LISTED_REASONS:] for label in labels]:
         gaps.append(f"Left out for other reasons: {shortened(rest, 3)}.")
+    if padded := [name for name, each in binding.sources.items() if each.spare_rows and not name.endswith("_cache")]:
+        gaps.append(f"Rows beyond the {counted(len(binding.run), 'token')}, taken for padding: {shortened(padded, 3)}.")
     return gaps
 
 

@@ -51,6 +51,10 @@ class Layout:
     def oddness(self) -> int:
         return self.placement.oddness + (self.columns is not None)
 
+    @property
+    def has_spare_rows(self) -> bool:
+        return self.shapes[0][self.axes[0]] > len(self.placement.spans[0])
+
     def fits(self, node: Node) -> bool:
         if not node.width or not self.width:
             return node.width == self.width and node.heads == self.heads
@@ -88,7 +92,7 @@ class Layout:
             words.append(f"{self.width} of {self.total} columns from {self.columns[0]}{apart}")
         elif self.columns is not None:
             words.append(f"padded to {self.total} columns")
-        if shape[self.axes[0]] > len(self.placement.spans[0]):
+        if self.has_spare_rows:
             words.append(f"padded to {shape[self.axes[0]]} rows")
         return "; ".join(words)
 

@@ -34,7 +34,7 @@ def check_prompt(binding: Binding, model: Model, result: SideResult) -> None:
         given = run.tokens[rows]
         # By the difference, any position embedding drops out.
         found = _look_up(table.rows(model.store, given)[:, : embed.columns] + difference, table, model)
-    if found is None or not _unrelated(found, given, run.tokens):
+    if found is None or not _unrelated(found, given, run.tokens, len(embed.rows)):
         return
     tokens = run.tokens.copy()
     tokens[rows] = found
@@ -60,8 +60,12 @@ def _look_up(values: Array, table: Weight, model: Model) -> Array | None:
     return ids if (np.linalg.norm(left, axis=1) < _SAME * np.linalg.norm(values, axis=1)).all() else None
 
 
-def _unrelated(found: Array, given: Array, tokens: Array) -> bool:
+def _unrelated(found: Array, given: Array, tokens: Array, captured: int) -> bool:
     """An engine's own mistakes give ids that follow from the right ones: stale, truncated, offset or multiplied."""
+    if len(found) == captured < 3:  # too few for a line through them to mean anything
+        larger, smaller = np.maximum(found, given), np.minimum(found, given)
+        plain = (larger - smaller < 3) | (smaller == 0) | (np.gcd(found, given) == np.maximum(smaller, 2))
+        return not (plain | np.isin(found, tokens) | ((found - given) % 128 == 0)).any()
     if len(set(found.tolist())) < 3 or np.isin(found, tokens).mean() > 0.8 or not ((found - given) % 128).any():
         return False
     line = np.column_stack([given, np.ones(len(given))])

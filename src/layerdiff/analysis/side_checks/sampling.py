@@ -8,11 +8,11 @@ import numpy as np
 from layerdiff.analysis.binding import Binding
 from layerdiff.analysis.formats_in_use import learn_precision
 from layerdiff.analysis.side_checks.result import Expected, SideResult
-from layerdiff.dialects.by_value import distance
 from layerdiff.finding import Cause, Finding
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
+from layerdiff.numerics.distance import distance
 from layerdiff.numerics.formats import Array, narrowest_format
 from layerdiff.numerics.precision import Precision
 from layerdiff.numerics.rounding import Noise

@@ -10,11 +10,11 @@ from layerdiff.analysis.side_checks import aliasing
 from layerdiff.analysis.side_checks.corruption import SAMPLE, Corruption, find_corrupt, report_corruption
 from layerdiff.analysis.side_checks.other_prompt import check_prompt
 from layerdiff.analysis.side_checks.result import SideResult
-from layerdiff.dialects.by_value import distance
 from layerdiff.graph.attention import Cache
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.node import Graph
 from layerdiff.models.model import Model
+from layerdiff.numerics.distance import distance
 from layerdiff.numerics.formats import Array
 
 _ROWS = 8

@@ -16,7 +16,8 @@ from layerdiff.dialects.uncaptured import UNCAPTURED_LOGITS, is_uncaptured, note
 from layerdiff.graph.node import Graph, Node
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import Array
-from layerdiff.trace.trace import Record, Trace
+from layerdiff.trace.node_names import execution_key
+from layerdiff.trace.trace import Named, Record, Trace
 
 _SMALLEST_ROTATION = 64
 _GGML_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -37,7 +38,7 @@ def translate(trace: Trace, model: Model) -> Translation:
         rotations |= reader.rotations
         for name, record in _with_gates(reader.nodes, model.graph).items():
             converted = _converted(record, model.graph[name], reader)
-            records.append((name, placed(converted, trace)) if converted else (record.name, record))
+            records.append((name, _placed(converted, trace)) if converted else (record.name, record))
         records += [(record.name, record) for record in reader.unknown]
 
     # A printed tensor is cut, so its width is not that of the rotation.
@@ -52,9 +53,29 @@ def translate(trace: Trace, model: Model) -> Translation:
     if changes:
         notes.append("llama.cpp uses LongRoPE's long factors at every position, because its context is long.")
     if is_uncaptured(trace):
-        logits = [("logits", placed(record, trace)) for record in trace.records if record.name == UNCAPTURED_LOGITS]
+        logits = [("logits", _placed(record, trace)) for record in trace.records if record.name == UNCAPTURED_LOGITS]
         return Translation(logits, precision, changes=changes)
     return Translation(records, precision, [*notes, *notes_on_uncaptured(trace)], changes)
+
+
+class _AnyGraph(Graph):
+    def __contains__(self, name: str) -> bool:
+        # It takes the model to undo the scale of scores and the layout of the cache.
+        return execution_key(name) is not None and not name.endswith(("scores", "_cache"))
+
+
+def name_records(trace: Trace) -> Named:
+    named: Named = []
+    for _, records in groupby(trace.records, lambda record: record.call):
+        reader = CallReader(_AnyGraph(()))
+        for record in records:
+            reader.read(record)
+        for name, record in reader.nodes.items():
+            if not name.endswith("probs"):
+                named.append((name, _placed(record, trace) if len(record.shape) == 2 else record))
+            elif not record.step:
+                named.append((name, record))
+    return named
 
 
 def _with_gates(nodes: dict[str, Record], graph: Graph) -> dict[str, Record]:
@@ -105,7 +126,7 @@ def _viewed(record: Record, shape: tuple[int, ...], view: Callable[[Array], Arra
     return replace(record, shape=shape, load=lambda: view(record.load()).reshape(shape))
 
 
-def placed(record: Record, trace: Trace) -> Record:
+def _placed(record: Record, trace: Trace) -> Record:
     """The last layer keeps only the rows whose logits are wanted, and those end the call."""
     if record.positions is not None or record.call is None or not 0 <= record.call < len(trace.calls):
         return record

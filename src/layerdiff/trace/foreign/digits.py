@@ -12,7 +12,10 @@ from layerdiff.numerics.formats import BFLOAT16, FLOAT16, Array
 from layerdiff.trace.trace import Record
 
 # Atomic: if 0.5 could also be read as 0 and .5, a row that does not match would take exponential time.
-NUMBER = r"[-+]?(?>(?:[0-9]+\.[0-9]+|\.?[0-9]+)(?:[eE][-+]?[0-9]{1,3})?|(?i:nan(?:\(\w+\))?|inf(?:inity)?))(?![\w%])"
+NUMBER = (
+    r"[-+]?(?>(?:[0-9]+\.(?:[0-9]+|(?=[\s,\]e]))|\.?[0-9]+)(?:[eE][-+]?[0-9]{1,3})?"
+    r"|(?i:nan(?:\(\w+\))?|inf(?:inity)?))(?![\w%])"
+)
 
 _PARTS = re.compile(r"[-+]?([0-9]*)\.?([0-9]*)(?:[eE]([-+]?[0-9]+))?")
 _TYPES = {"f16": "float16", "fp16": "float16", "float16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}
@@ -27,6 +30,9 @@ class Printed:
     position: int | None = None
     type: str = ""
     attributes: dict[str, Any] = field(default_factory=lambda: {"cut": True})
+    rows: int = 1
+    closed: bool = False
+    """A bracket or an ellipsis follows the numbers, so none of them is lost or cut."""
 
 
 def parse_numbers(numbers: Iterable[str]) -> Array:
@@ -54,7 +60,7 @@ def to_records(lines: Sequence[Printed]) -> list[Record]:
     return [
         Record.holding(
             line.name,
-            values,
+            values.reshape(line.rows, -1) if line.rows > 1 else values,
             type=type_named(line.type) or shown,
             positions=None if line.position is None else (line.position,),
             step=step,

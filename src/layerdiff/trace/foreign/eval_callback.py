@@ -18,6 +18,7 @@ _SOURCE = re.compile(r"(?:, )?([^{}]+)\{[0-9, ]*\}")
 _ROW = re.compile(rf"\[\s*+((?:(?:{NUMBER}|\.\.\.)\s*+(?:,\s*+)?)++)\],\s*$")
 _NUMBER = re.compile(NUMBER)
 _STEP = 1e-4
+_LAST = "result_output"
 
 
 def read_eval_callback(lines: Sequence[str], origin: str, tokens: list[int]) -> Trace:
@@ -41,5 +42,7 @@ def read_eval_callback(lines: Sequence[str], origin: str, tokens: list[int]) -> 
     if not records:
         raise InputError(f"{origin} lists llama.cpp's tensors, but none of their values. Save all of its output.")
     damage = f"the log ends inside {broken.pop()['name']}" if broken and broken[-1] is blocks[-1][0] else ""
+    if not damage and all(header["name"] != _LAST for header, _ in blocks):
+        damage = f"the log ends after {records[-1].name}"
     gaps = [f"Other output broke up the values of {len(broken)} tensors, first {broken[0]['name']}."] if broken else []
     return Trace(origin, records, [tokens] if tokens else [], {"engine": "eval_callback"}, damage, gaps)

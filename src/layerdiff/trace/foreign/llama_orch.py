@@ -92,5 +92,6 @@ def read_shaped(path: Path) -> list[Record]:
             return [Record(path.stem, "float32", shape, values, attributes={"sizes_in_either_order": True})]
     raise InputError(
         f"{path} is cut short, or is not a shaped .bin file (int32 rank, int64 sizes, float32 data). "
-        f"Save it as .npy or, if it holds llama-debug's logits, put {path.stem}-tokens.bin beside it."
+        "Raw values are read from files named .f32, .f16, .bf16 or .i32. "
+        f"If it holds llama-debug's logits, put {path.stem}-tokens.bin beside it."
     )

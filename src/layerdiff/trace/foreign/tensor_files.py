@@ -4,12 +4,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from layerdiff.errors import InputError
 from layerdiff.trace.archives import read_safetensors_trace
+from layerdiff.trace.file_values import FileValues
 from layerdiff.trace.foreign import torch_files
 from layerdiff.trace.foreign.llama_orch import read_shaped
 from layerdiff.trace.node_names import natural_key
 from layerdiff.trace.npy import read_npy
 from layerdiff.trace.trace import Record, Trace
+from layerdiff.untrusted import companion
+from layerdiff.weights.tensor import plain_size
+
+_RAW_TYPES = {".f32": "float32", ".f16": "float16", ".bf16": "bfloat16", ".i32": "int32"}
 
 
 def _read_safetensors(path: Path) -> list[Record]:
@@ -18,10 +24,20 @@ def _read_safetensors(path: Path) -> list[Record]:
     return [replace(each, name=path.stem) if each.name == "data" else each for each in records]
 
 
+def _read_raw(path: Path) -> list[Record]:
+    """What `fwrite` leaves. Only the suffix can tell the type."""
+    type_name = _RAW_TYPES[path.suffix.lower()]
+    count, rest = divmod(path.stat().st_size, plain_size(type_name, (1,)))
+    if rest:
+        raise InputError(f"{path} is cut short, or does not hold raw {type_name} values. Write it again.")
+    return [Record(path.stem, type_name, (count,), FileValues(companion(path, path.name), 0, type_name, (count,)))]
+
+
 READERS: dict[str, Callable[[Path], list[Record]]] = {
     ".npy": read_npy,
     ".bin": read_shaped,
     ".safetensors": _read_safetensors,
+    **dict.fromkeys(_RAW_TYPES, _read_raw),
     **dict.fromkeys(torch_files.SUFFIXES, torch_files.read_torch_file),
 }
 
