@@ -50,6 +50,8 @@ class Variant:
     """Tried only when nothing common fits."""
     solved: bool = False
     """A table read off the trace. It yields to any simpler variant that fits as well."""
+    partner: str = ""
+    """A role that must have it too, where both are in the region."""
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,8 @@ def _combinations(fault: Fault, by_role: dict[str, Variant | Family]) -> Iterato
     if fault.id == "scale.constant":  # the one fault that applies everywhere
         groups = [each for each in ({"attn_out", "ffn_out"}, {"attn_norm", "ffn_norm"}) if each <= by_role.keys()]
     groups += [{role} for role in by_role if len(by_role) > 1 or not groups]
+    partners = {role: each.partner for role, each in by_role.items() if isinstance(each, Variant)}
+    groups = [roles for roles in groups if all(partners.get(role) not in by_role.keys() - roles for role in roles)]
     for index, roles in enumerate(groups):
         chosen = {role: variant for role, variant in by_role.items() if role in roles}
         first = next(iter(chosen.values()))
@@ -115,18 +117,13 @@ def head_scopes(suspect: Suspect, graph: Graph) -> list[Suspect]:
     return [replace(suspect, heads=heads) for heads in choices]
 
 
-def layer_scopes(suspect: Suspect, layers: Sequence[int]) -> list[Suspect]:
+def layer_scopes(suspect: Suspect, layers: Sequence[int], likely: Sequence[int]) -> list[Suspect]:
+    """In one of the `likely` layers, or in a regular part of all the `layers`."""
     if len(layers) < 2 or suspect.layers is not None:
         return []
     half = len(layers) // 2
-    choices = [[layer] for layer in layers] + [
-        layers[1:],
-        layers[:-1],
-        layers[::2],
-        layers[1::2],
-        layers[:half],
-        layers[half:],
-    ]
+    parts = [layers[1:], layers[:-1], layers[::2], layers[1::2], layers[:half], layers[half:]]
+    choices = [*([layer] for layer in likely), *parts]
     return [
         replace(suspect, layers=each) for each in dict.fromkeys(frozenset[int | None](choice) for choice in choices)
     ]

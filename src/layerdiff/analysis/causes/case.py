@@ -1,7 +1,7 @@
 """One failing node: where its fault may lie, which rows to try hypotheses on, and the evidence for solvers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from layerdiff.analysis.causes.candidates import list_suspects
 from layerdiff.analysis.causes.suspect import State, Suspect
 from layerdiff.analysis.causes.trial import Deadline, Trial, column_limit, row_squares
-from layerdiff.analysis.judge import Comparison, compare, tally, whole_limit
+from layerdiff.analysis.judge import LINE_LIMIT, Comparison, compare, tally, whole_limit
 from layerdiff.analysis.replay import Replay
 from layerdiff.faults.definition import Evidence, Site
 from layerdiff.graph.attention import Cache
@@ -36,6 +36,9 @@ class Case:
     deadline: Deadline
     simulated: bool = False
     """Its trace was made from a known fault."""
+    given: State = ()
+    """The faults that the target's result already allows for."""
+    _screens: dict[int, Trial] = field(default_factory=dict, init=False)
 
     @property
     def failure(self) -> Comparison:
@@ -103,32 +106,37 @@ class Case:
         rows = np.union1d(
             spread_out(rows, _WIDE_ROWS), spread_out(self.bad_rows[self.bad_rows <= rows[-1]], _WIDE_ROWS // 3)
         )
-        return Trial(self.replay, self.target, rows, self.focus, self.deadline, self.columns)
+        return self.trial(rows)
+
+    def trial(self, rows: Array, start: int = 0) -> Trial:
+        return Trial(self.replay, self.target, rows, self.focus, self.deadline, self.columns, start, self.given)
+
+    def under(self, state: State) -> "Case":
+        """What is left beside these faults. Where they mend the first wrong rows, the rest has an onset of its own."""
+        first = self.wide.errors([state])[0, np.searchsorted(self.wide.rows, self.bad_rows[0])]
+        if not state or row_squares(first) > LINE_LIMIT**2:
+            return self
+        left = self.replay.edited(self.wide.changes(state)).judge([self.target])
+        return replace(self, results={**self.results, **left}, given=state) if left[self.target].fails else self
 
     def glance(self, start: int) -> Trial:
         """The fewest rows of a deep region that say anything: most suspects are far off even on these."""
         rows = self.replay.observed[self.target].rows
         first = self.bad_rows[0] if self.sudden and start else start
         rows = rows[rows >= first]
-        return Trial(
-            self.replay,
-            self.target,
-            rows[rows < max(first + 3, rows[0] + 1)],
-            self.focus,
-            self.deadline,
-            self.columns,
-            start,
-        )
+        return self.trial(rows[rows < max(first + 3, rows[0] + 1)], start)
 
     def screen(self, start: int) -> Trial:
         """A few wrong rows. In a deep region they are the first, since every row before them costs as much."""
+        if start in self._screens:
+            return self._screens[start]
         ratios = self.failure.row_ratios[self.failure.bad_rows]
         count = 6 if np.median(ratios) > _FAINT else 12 if self.deep else 24
         if self.deep:
             rows = self.bad_rows[self.bad_rows < self.bad_rows[0] + count]
         else:
             rows = np.union1d(spread_out(self.bad_rows, count), self.bad_rows[[ratios.argmax()]])
-        trial = Trial(self.replay, self.target, rows, self.focus, self.deadline, self.columns, start)
+        trial = self._screens[start] = self.trial(rows, start)
         if self.bad_heads:
             node = self.model[self.target]
             inside = np.repeat(np.isin(np.arange(node.heads), self.bad_heads), trial.observed.shape[1] // node.heads)

@@ -11,10 +11,11 @@ from layerdiff.analysis.causes.suspect import State, Suspect, changes_of
 from layerdiff.analysis.causes.ties import Explanation, explain
 from layerdiff.analysis.causes.trial import Deadline, OutOfTime, row_squares
 from layerdiff.analysis.hidden_rounding import HiddenRounding
-from layerdiff.analysis.judge import Comparison
+from layerdiff.analysis.judge import LINE_LIMIT, SETTLED_LIMIT, Comparison
 from layerdiff.analysis.other_weights import refuse_other_weights
 from layerdiff.analysis.replay import Replay
 from layerdiff.graph.node import Graph, Node
+from layerdiff.graph.operations import Linear
 from layerdiff.numerics.precision import Precision
 from layerdiff.progress import Progress
 
@@ -133,8 +134,13 @@ class Investigation:
         return None
 
     def _foci(self, target: str) -> Iterator[Sequence[str]]:
-        """Where earlier layers were captured in part and agreed, look in the last layer's worth of nodes first."""
-        region = self.replay.region(target)
+        """The parts of the target's region to look in, the smallest first."""
+        region, channels = self.replay.region(target), self.results[target].channel_ratios
+        # A product spreads any error in its input over all its columns.
+        confined = np.quantile(channels, 0.1) < SETTLED_LIMIT and channels.max() > 5 * LINE_LIMIT
+        if confined and len(region) > 1 and isinstance(self.model[target].operation, Linear):
+            yield [target]
+        # Where earlier layers were captured in part and agreed, the last layer's worth of nodes is enough.
         if any(name in self.replay.observed for name in region[:-1]):
             recent: list[str] = []
             for name in reversed(region):
@@ -152,15 +158,11 @@ class Investigation:
             search = Search(case)
             try:
                 state = search.run(hints)
+                explanations = explain(search, state, self._witnesses(case), hints) if state else []
             except OutOfTime:
-                self.unsolved[target] = Unsolved((), np.nan, search.effects)
+                self.unsolved[target] = self._partial(search)
                 raise
             if state:
-                hinted = {each.key for each in state} <= {each.key for each in hints} and not any(
-                    each.solved for each in state
-                )
-                witnesses = [] if case.deep else self._witnesses(target)
-                explanations = explain(search, state, witnesses, hinted)
                 if not any(each.vague for each in explanations) and self._accept(search, explanations):
                     return
             elif any(self._allow_hidden_rounding(case, each) for each in dict.fromkeys([search.best, ()])):
@@ -168,15 +170,18 @@ class Investigation:
         refuse_other_weights(case)
         self.unsolved[target] = self._partial(search) if not state else Unsolved((), np.nan, {})
 
-    def _witnesses(self, target: str) -> list[str]:
-        same = [
-            name for name in self.unexplained if self.model[name].role == self.model[target].role and name != target
-        ]
-        return sorted(same, key=lambda name: -self.results[name].ratio)[:3]
+    def _witnesses(self, case: Case) -> list[str]:
+        """The same node in other layers: where it shows best or, if all those depend on the target, the nearest."""
+        peers = [] if case.deep else self.model.by_role[self.model[case.target].role]
+        same = [name for name in self.failing if name in peers and name != case.target]
+        independent = set(same) - self.downstream
+        return sorted(independent, key=lambda name: -self.results[name].ratio)[:3] or same[:1]
 
     def _partial(self, search: Search) -> Unsolved:
+        """Measured even after the deadline: it is all that the search has to show."""
         state: State = ()
         for suspect in search.best:
+            search.case.wide.deadline = Deadline.after(np.inf)
             before, after = row_squares(search.case.wide.errors([state, (*state, suspect)])).mean(axis=1)
             if after > before / _PARTIAL or (suspect.family and search.case.measure((*state, suspect)).error > 0.5):
                 break

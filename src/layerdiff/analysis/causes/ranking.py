@@ -125,7 +125,9 @@ def tidy(trial: Trial, state: State, suspect: Suspect) -> Suspect:
     )
     values = list(dict.fromkeys(each for each in (*rounded[:2], *named[:1], *rounded[2:]) if each != family.correct))
     squares = row_squares(trial.errors([(*state, suspect.at(each)) for each in values])).mean(axis=1) if values else []
-    value = next((each for each, square in zip(values, squares, strict=True) if square <= 1.04 * best.square), value)
+    # The last digits of a fit absorb the engine's own rounding of the number.
+    limits = [max(1.04 * best.square, abs(each / value - 1) < 1e-3) for each in values]
+    value = next((each for each, square, limit in zip(values, squares, limits, strict=True) if square <= limit), value)
     meaning = next((f" ({name})" for name, each in family.known.items() if each == value), "")
     label = "" if suspect.fault.explanation.endswith(family.name) else f"{family.name} "
     detail = f"{label}{value:.6g}{meaning}" + (f", not {family.correct:g}" if family.correct not in (None, 1) else "")

@@ -8,6 +8,7 @@ import numpy as np
 
 from layerdiff.analysis.causes.candidates import head_scopes, layer_scopes, row_scopes
 from layerdiff.analysis.causes.case import Case
+from layerdiff.analysis.causes.depth import layer_shares
 from layerdiff.analysis.causes.lookalikes import one_layer_case
 from layerdiff.analysis.causes.ranking import Score, rank, shortlist, tidy
 from layerdiff.analysis.causes.suspect import BETWEEN_TOKENS, Rows, State, Suspect
@@ -19,15 +20,18 @@ _MOST_SCREENINGS = 7
 _SHORTLIST = 18
 _FINALISTS = 8
 _MOST_LOOKALIKES = 12
+_MOST_TWINS = 3
+_LIKELY_LAYERS = 4
+_CLEAR_SHARE = 0.2
+_IN_SOME_HEADS = 0.5  # the least alignment of a fault that is right but for its heads
 _GAIN = 0.25  # the least drop in loss that is worth building on
 _BEYOND_CHANCE = 1000.0  # a wrong cause does not lower the mean square by this factor
 
 
-def _suits_one_layer(suspect: Suspect, case: Case) -> bool:
+def _usual_in_one_layer(suspect: Suspect) -> bool:
     """Within a layer, a weight goes wrong by itself, and an operation together with its twins."""
     by_itself = suspect.fault.kind in ("weight_layout", "weight_source", "bias") and len(suspect.edits) == 1
-    in_layers = any(role not in case.model for role in suspect.edits)
-    return in_layers and not suspect.rare and (by_itself or not suspect.partial)
+    return not suspect.rare and (by_itself or not suspect.partial)
 
 
 @dataclass
@@ -43,7 +47,8 @@ class Search:
     _finalists: dict[State, list[Score]] = field(default_factory=dict)
     _tiers: dict[State, int] = field(default_factory=dict)
     _suspects: dict[State, list[Suspect]] = field(default_factory=dict)
-    _screens: dict[int, Trial] = field(default_factory=dict)
+    _shares: dict[State, dict[int, float]] = field(default_factory=dict)
+    _cases: dict[State, Case] = field(default_factory=dict)
 
     def run(self, hints: Sequence[Suspect]) -> State | None:
         """Faults that together reproduce the error. `hints` are those found elsewhere."""
@@ -56,12 +61,48 @@ class Search:
                 return hinted
             if found := self._descend(hinted, 0):
                 return found
-        first_agrees = case.replay.observed[case.target].rows[0] == 0 < case.bad_rows[0]
-        if case.deep and first_agrees and (found := self._descend((), BETWEEN_TOKENS)):
-            return found
         if case.deep:
-            return self._descend((), 0) or self._descend((), 1) or self._layer_by_layer() or self._descend((), 2)
+            return next(filter(None, self._deep_attempts()), None)
         return self._descend((), 0) or self._descend((), 2, width=3)
+
+    def _deep_attempts(self) -> Iterator[State | None]:
+        """Each suspect costs a pass through many layers, so the likeliest go first."""
+        case = self.case
+        if case.replay.observed[case.target].rows[0] == 0 < case.bad_rows[0]:
+            yield self._descend((), BETWEEN_TOKENS)
+        yield self._descend((), 0)
+        # A fault of one layer can look nothing like the same fault in all.
+        shares = self._layer_shares(())
+        layers, clear = list(shares), sum(share > _CLEAR_SHARE for share in shares.values())
+        common = [each for each in self._all(()) if not each.rare]
+        yield from (self._in_layer(layer, common) for layer in layers[:clear])
+        yield self._descend((), 1)
+        yield from (self._in_layer(layer, common) for layer in layers[clear:_LIKELY_LAYERS])
+        yield self._descend((), 2)
+        yield from (self._in_layer(layer, [each for each in self._all(()) if each.rare]) for layer in layers[:1])
+        usual = [each for each in common if _usual_in_one_layer(each)]
+        yield from (self._in_layer(layer, usual) for layer in layers[_LIKELY_LAYERS:])
+
+    def _in_layer(self, layer: int, suspects: list[Suspect]) -> State | None:
+        case = self.case
+        in_layers = (each for each in suspects if any(role not in case.model for role in each.edits))
+        pool = [replace(each, layers=frozenset({layer})) for each in in_layers]
+        glance = case.glance(case.starts[0])
+        scores, base = rank(glance, (), pool, rough=True), loss(glance.errors([()])[0])
+        worthy = [each for each in scores if each.loss < base - max(_GAIN, min(base / 4, 1.5))][:_FINALISTS]
+        worthy = worthy or [each for each in scores if each.alignment > _IN_SOME_HEADS][:_FINALISTS]
+        if not worthy:
+            return None
+        screen = case.screen(case.starts[0])
+        finalists = self._settle((), rank(screen, (), [score.suspect for score in worthy]), screen)
+        self._finalists[()] = sorted(self._finalists[()] + finalists, key=lambda score: score.order)
+        return self._descend((), 0) if finalists else None
+
+    def _layer_shares(self, state: State) -> dict[int, float]:
+        if state not in self._shares:
+            case = self._left(state)
+            self._shares[state] = layer_shares(case.screen(case.starts[0]), state, case.layers)
+        return self._shares[state]
 
     def rivals(self, others: State, state: State) -> list[Suspect]:
         """Every suspect that could stand alone in the place of `state`, beside the `others`."""
@@ -124,8 +165,11 @@ class Search:
             tried.add(score.suspect.fault.id)
             grown = self._refit((*state, score.suspect))
             self._note(grown, self._loss(grown))
-            if self.case.reproduces(grown):
-                return grown
+            # One that fits as well in fewer operations may spare a node that agrees.
+            twins = [each for each in finalists if each is not score and each.square < min(1.2 * score.square, 4)]
+            for each in (grown, *((*state, twin.suspect) for twin in twins[:_MOST_TWINS])):
+                if self.case.reproduces(each):
+                    return each
             promising = score.loss < current - _GAIN * (1 + len(state) + 2 * self.case.deep)
             promising &= len(grown) < _MOST_FAULTS and len(self._finalists) < _MOST_SCREENINGS
             # Rare faults come in pairs too seldom to pay for looking.
@@ -143,25 +187,25 @@ class Search:
 
     def _all(self, state: State) -> list[Suspect]:
         if state not in self._suspects:
-            self._suspects[state] = self.case.suspects(state)
+            self._suspects[state] = self._left(state).suspects(state)
         return self._suspects[state]
 
-    def _screen(self, start: int) -> Trial:
-        if start not in self._screens:
-            self._screens[start] = self.case.screen(start)
-        return self._screens[start]
+    def _left(self, state: State) -> Case:
+        if state not in self._cases:
+            self._cases[state] = self.case.under(state)
+        return self._cases[state]
 
     def _choose(self, state: State, tier: int) -> list[Score]:
         """The finalists on top of `state`, best first."""
         done = self._tiers.get(state, BETWEEN_TOKENS - 1)
         if done >= tier:
             return self._finalists[state]
-        case, known = self.case, self._finalists.get(state, [])
+        case, known = self._left(state), self._finalists.get(state, [])
         pool = [each for each in self._all(state) if done < each.tier(case.deep) <= tier]
         finalists = list(known)
         for start in case.starts if len(self._finalists) < 2 or not case.deep else case.starts[:1]:
             worthy = shortlist(case.glance(start), state, pool, _SHORTLIST) if case.deep and pool else pool
-            scores = rank(self._screen(start), state, worthy)
+            scores = rank(case.screen(start), state, worthy)
             if not state:
                 self.effects |= {each.fault.id: np.inf for each in set(pool) - set(worthy)}
                 for score in scores:
@@ -169,7 +213,7 @@ class Search:
                     effect = np.inf if score.suspect.family and case.bad_rows[-1] > 0 else score.effect
                     self.effects[fault_id] = max(self.effects.get(fault_id, 0), effect)
             finalists += self._settle(
-                state, scores, self._screen(start), narrow=all(each.square > 2 for each in finalists)
+                state, scores, case.screen(start), narrow=all(each.square > 2 for each in finalists)
             )
             if min((score.square for score in finalists), default=np.inf) < 2:
                 break
@@ -182,11 +226,12 @@ class Search:
         case, base = self.case, loss(screen.errors([state])[0])
         if narrow and scores and scores[0].square > 2:
             aligned = [each for each in sorted(scores, key=lambda score: -score.alignment)[:4] if each.alignment > 0.1]
-            layers = case.layers if case.deep else []
+            layers = case.layers if case.deep and any(each.suspect.layers is None for each in aligned) else []
+            likely = list(self._layer_shares(state))[:_LIKELY_LAYERS] if layers else []
             narrowed = [
                 part
                 for each in aligned
-                for part in (*head_scopes(each.suspect, case.model), *layer_scopes(each.suspect, layers))
+                for part in (*head_scopes(each.suspect, case.model), *layer_scopes(each.suspect, layers, likely))
             ]
             scores = sorted(scores + rank(screen, state, narrowed), key=lambda score: score.order)
         scores = [score for score in scores if score.loss < base - 0.02]
@@ -198,7 +243,7 @@ class Search:
         level = sum(score.loss < scores[0].loss + 0.05 for score in close)
         leaders = [score.suspect for score in close[: max(_FINALISTS // (1 + case.deep), min(level, 24))]]
         plain = rank(case.wide, state, leaders, fitted=True)
-        scoped = rank(case.wide, state, list(self._scopes(plain)), fitted=True)
+        scoped = rank(case.wide, state, list(_scopes(self._left(state), plain)), fitted=True)
         result = []
         for score in plain:
             own = [each for each in scoped if each.suspect.edits is score.suspect.edits]
@@ -215,38 +260,19 @@ class Search:
             return result
         return rank(case.wide, state, [each for each in tidied if not each.degenerate], fitted=True)
 
-    def _scopes(self, scores: list[Score]) -> Iterator[Suspect]:
-        """Narrower scopes for suspects that mend some rows or heads and leave or make error in others."""
-        case = self.case
-        rows: list[Rows | None] = [None]
-        for scope in row_scopes(case.replay.run, case.onsets):
-            selected = scope.select(case.replay.run)
-            if selected[case.bad_rows[0]] and (len(case.focus) > 1 or selected[case.bad_rows].all()):
-                rows.append(scope)
-        if len(case.focus) == 1 and len(case.bad_rows) < len(case.failure.bad_rows) - 1:
-            listed = case.bad_rows
-            rows.append(
-                Rows(f"only at {counted('position', listed)}", lambda run: np.isin(run.positions, listed), True)
-            )
-        for score in scores:
-            if score.square > 1:
-                for some, heads in product(rows, {score.suspect.heads, case.bad_heads or score.suspect.heads}):
-                    if some or heads != score.suspect.heads:
-                        yield replace(score.suspect, rows=some, heads=heads)
 
-    def _layer_by_layer(self) -> State | None:
-        """In a deep region, a fault of one layer can look nothing like the same fault in all."""
-        case = self.case
-        screen = case.glance(case.starts[0])
-        pool = [each for each in self._all(()) if _suits_one_layer(each, case)]
-        base = loss(screen.errors([()])[0])
-        # Engines treat the first and the last layer specially, and late layers cost least to try.
-        for layer in dict.fromkeys([case.layers[0], *case.layers[::-1]]):
-            scores = rank(screen, (), [replace(each, layers=frozenset({layer})) for each in pool], rough=True)
-            if scores[0].loss < base - max(_GAIN, min(base / 4, 1.5)):
-                wider = self._screen(case.starts[0])
-                finalists = self._settle((), rank(wider, (), [score.suspect for score in scores[:_FINALISTS]]), wider)
-                self._finalists[()] = sorted(self._finalists[()] + finalists, key=lambda score: score.order)
-                if finalists and (found := self._descend((), 0)):
-                    return found
-        return None
+def _scopes(case: Case, scores: list[Score]) -> Iterator[Suspect]:
+    """Narrower scopes for suspects that mend some rows or heads and leave or make error in others."""
+    rows: list[Rows | None] = [None]
+    for scope in row_scopes(case.replay.run, case.onsets):
+        selected = scope.select(case.replay.run)
+        if selected[case.bad_rows[0]] and (len(case.focus) > 1 or selected[case.bad_rows].all()):
+            rows.append(scope)
+    if len(case.focus) == 1 and len(case.bad_rows) < len(case.failure.bad_rows) - 1:
+        listed = case.bad_rows
+        rows.append(Rows(f"only at {counted('position', listed)}", lambda run: np.isin(run.positions, listed), True))
+    for score in scores:
+        if score.square > 1:
+            for some, heads in product(rows, {score.suspect.heads, case.bad_heads or score.suspect.heads}):
+                if some or heads != score.suspect.heads:
+                    yield replace(score.suspect, rows=some, heads=heads)

@@ -1,7 +1,7 @@
 """Decides whether a cause stands alone, is the same maths as others, or ties with them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from layerdiff.numerics.formats import Array
 
 _SPECIFIC = KINDS[: KINDS.index("wiring")]
 _SAME_MATHS = 0.03  # distance between two effects, over their size; fitted numbers are not exact
+_BYPASS = ("missing_or_extra_op.skipped", "wiring.input")  # a norm whose result nothing reads is skipped
 _MOST_KINDS = 3
 _TABLE_HANDICAP = 3
 
@@ -37,9 +38,10 @@ class Explanation:
         return len({each.fault.kind for each in (self.suspect, *self.tied)}) > _MOST_KINDS
 
 
-def explain(search: Search, state: State, witnesses: Sequence[str], hinted: bool) -> list[Explanation]:
+def explain(search: Search, state: State, witnesses: Sequence[str], hints: Sequence[Suspect]) -> list[Explanation]:
     """Drop the faults that are not needed, and weigh each of the rest against its rivals."""
-    case = search.case
+    case, known = search.case, {each.key for each in hints}
+    hinted = all(each.key in known and not each.solved for each in state)
     for suspect in state if len(state) > 1 else ():
         rest = tuple(each for each in state if each is not suspect)
         if rest and not case.measure(rest).fails:
@@ -64,15 +66,7 @@ def _fit_alike(squares: Array, size: int) -> Array:
 
 
 def _weigh(case: Case, others: State, rivals: list[Suspect], witnesses: Sequence[str]) -> Explanation:
-    trial = Trial(
-        case.replay,
-        case.target,
-        case.wide.rows,
-        case.focus,
-        case.deadline,
-        case.columns,
-        noise_under=(*others, rivals[0]),
-    )
+    trial = replace(case, given=(*others, rivals[0])).trial(case.wide.rows)
     wrong = np.isin(trial.rows, case.bad_rows)
     squares = row_squares(trial.errors([(*others, each) for each in rivals]))
     # A table read off the trace also absorbs some rounding, such as that of the weights.
@@ -103,7 +97,7 @@ def _weigh(case: Case, others: State, rivals: list[Suspect], witnesses: Sequence
 
     standing: list[int] = []
     merged: list[Suspect] = []
-    for index in sorted(range(len(fitting)), key=lambda index: fitting[index].fault.kind not in _SPECIFIC):
+    for index in sorted(range(len(fitting)), key=lambda index: _precedence(fitting[index])):
         suspect = fitting[index]
         if any(fitting[kept].fault is suspect.fault for kept in standing):
             continue
@@ -124,10 +118,17 @@ def _weigh(case: Case, others: State, rivals: list[Suspect], witnesses: Sequence
     return Explanation(first, tied, merged, forms, _telling_node(trial, others, unsettled) if unsettled[1:] else None)
 
 
+def _precedence(suspect: Suspect) -> tuple[bool, bool]:
+    """Among faults with the same maths, the least gives its name."""
+    return suspect.fault.kind not in _SPECIFIC, suspect.fault.id == _BYPASS[1]
+
+
 def _absorbs(kept: Suspect, other: Suspect) -> bool:
     """Whether two faults that give the same result are one cause, or two that one more tensor would tell apart."""
     kinds = kept.fault.kind, other.fault.kind
     if kinds[0] == kinds[1] or not kept.edits.keys().isdisjoint(other.edits):
+        return True
+    if (kept.fault.id, other.fault.id) == _BYPASS and kept.params["what"] == "norm":
         return True
     return kinds[0] in _SPECIFIC and kinds[1] not in _SPECIFIC and not (kept.partial and len(kept.edits) == 1)
 
@@ -142,7 +143,7 @@ def _cross_examine(case: Case, others: State, fitting: list[Suspect], witness: s
     """The same node of another layer, if it has the same fault, can break a tie."""
     replay = case.replay
     rows = spread_out(replay.observed[witness].rows, 48)
-    trial = Trial(replay, witness, rows, replay.region(witness), case.deadline, noise_under=(*others, fitting[0]))
+    trial = Trial(replay, witness, rows, replay.region(witness), case.deadline, given=(*others, fitting[0]))
     squares = row_squares(trial.errors([(*others, each) for each in fitting])).mean(axis=1)
     if squares.min() > 2:
         return fitting

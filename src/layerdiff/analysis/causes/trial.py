@@ -58,9 +58,10 @@ def settled_values(replay: Replay, names: Collection[str], rows: Array) -> dict[
 
 
 class Trial:
-    """Only the nodes in `focus` are edited. With `start`, earlier rows are taken to be right.
+    """Only the nodes in `focus` are edited.
 
-    The unit of error is the noise of an engine that has the faults `noise_under`.
+    The engine is taken to have the faults `given`: their noise is the unit of error and, with `start`, they alone
+    shape the earlier rows.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class Trial:
         deadline: Deadline,
         columns: int | None = None,
         start: int = 0,
-        noise_under: State = (),
+        given: State = (),
     ) -> None:
         self.replay, self.target, self.rows, self.focus = replay, target, rows, set(focus)
         self.deadline, self.columns, self.start = deadline, columns, start
@@ -80,7 +81,8 @@ class Trial:
         observation = replay.observed[target]
         self.observed = observation.select(rows)[:, :columns]
         self.judged = observation.judged(rows)
-        ((_, self.yardstick),) = replay.edited(self.changes(noise_under)).yardsticks({target: rows}, _SAMPLES, columns)
+        self._known = replay.edited(self.changes(given))
+        ((_, self.yardstick),) = self._known.yardsticks({target: rows}, _SAMPLES, columns)
         graph, pins = replay.graph, dict[str, Pin](replay.observed)
         outside = {source for name in focus for source in graph[name].inputs if graph[source].width} - self.focus
         pins |= settled_values(replay, outside, replay.run.positions[: replay.run.call_stop[rows[-1]]])
@@ -92,7 +94,7 @@ class Trial:
         pins = self.evaluator.pins
         new = [name for name in names if name not in pins and name != self.target and self.replay.graph[name].width]
         if self.start and new:
-            settled = settled_values(self.replay, set(new), np.arange(self.start))
+            settled = settled_values(self._known, set(new), np.arange(self.start))
             self.evaluator = replace(self.evaluator, pins={**pins, **settled})
 
     def changes(self, state: State) -> Changes:
@@ -110,8 +112,7 @@ class Trial:
         """`[states, rows, columns]`, in units of noise."""
         known = self._recent
         missing = [state for state in dict.fromkeys(states) if state not in known]
-        found = (errors for batch in self._batches(missing) for errors in self.whiten(self.outputs(batch)))
-        known |= zip(missing, found, strict=True)
+        known |= zip(missing, self.errors_of([self.changes(state) for state in missing]), strict=True)
         result = np.stack([known[state] for state in states])
         self._remember({state: known.pop(state) for state in dict.fromkeys(states)})
         return result
@@ -128,10 +129,13 @@ class Trial:
         ahead = [any(node.operation.looks_ahead for node in changes.values()) for changes in variants]
         for group in (False, True):
             indices = [index for index, each in enumerate(ahead) if each == group]
-            size = self._batch_size(group)
-            for first in range(0, len(indices), size):
-                batch = indices[first : first + size]
-                yield from zip(batch, self.whiten(self.outputs([variants[index] for index in batch])), strict=True)
+            yield from zip(indices, self.errors_of([variants[index] for index in indices], group), strict=True)
+
+    def errors_of(self, variants: Sequence[Changes], ahead: bool = False) -> Iterator[Array]:
+        """The error `[rows, columns]` of each, computed in batches."""
+        size = self._batch_size(ahead)
+        for first in range(0, len(variants), size):
+            yield from self.whiten(self.outputs(variants[first : first + size]))
 
     def whiten(self, outputs: Array) -> Array:
         errors = whitened(self.observed, outputs, self.yardstick.spread)
@@ -150,11 +154,6 @@ class Trial:
         )
         other = replace(run, calls=np.unique(calls, return_inverse=True)[1])
         return self.outputs([self.changes(state) for state in states], replace(self.replay.evaluator, run=other))
-
-    def _batches(self, states: Sequence[State]) -> Iterator[list[Changes]]:
-        size = self._batch_size(False)
-        for first in range(0, len(states), size):
-            yield [self.changes(state) for state in states[first : first + size]]
 
     def _batch_size(self, ahead: bool) -> int:
         run, nodes = self.replay.run, [self.replay.graph[name] for name in self.focus]

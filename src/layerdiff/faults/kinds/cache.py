@@ -7,19 +7,11 @@ from functools import partial
 import numpy as np
 
 from layerdiff.faults.definition import Edit, Site, Variant, fault
-from layerdiff.faults.edits import (
-    Wrapped,
-    after,
-    by_call,
-    change,
-    moving_rows,
-    relative,
-    rewire,
-)
+from layerdiff.faults.edits import Wrapped, after, by_call, change, moving_rows, relative, rewire
 from layerdiff.faults.solvers import match_rows
 from layerdiff.faults.wording import moves
 from layerdiff.graph.attention import Cache, Mix, Scores, Softmax, Visibility
-from layerdiff.graph.node import Context, Graph, Node, Operation
+from layerdiff.graph.node import Context, Node, Operation
 from layerdiff.graph.operations import Positions
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
@@ -30,9 +22,12 @@ _FIX = "write each token's keys and values at its position, in this layer's own 
 Contents = Callable[[Run], Array]
 """Gives `[calls, slots]`: the token whose row each slot holds when a call reads it, or -1 for zeros."""
 
+_PARTNERS = {"k_cache": "scores", "scores": "k_cache", "v_cache": "attn", "attn": "v_cache"}
 
-def _holding(graph: Graph, contents: Contents) -> Edit:
-    """Edits the cache and the operations that read it, so that they see `contents`."""
+
+def _holding(site: Site[Operation], contents: Contents, form: str) -> Variant:
+    """Edits a cache and the operation that reads it, so that they see `contents`."""
+    graph = site.graph
 
     def read(inner: Operation, context: Context, first: Array, cache: Array, *rest: Array) -> Array:
         # The cache node has each slot as its own token's call saw it, leftovers included. Other calls can differ.
@@ -56,7 +51,7 @@ def _holding(graph: Graph, contents: Contents) -> Edit:
         operation = Wrapped(node.operation, read, (*node.operation.spanning, len(node.inputs)), ahead=True)
         return replace(node, operation=operation, inputs=(*node.inputs, written))
 
-    return edit
+    return Variant(edit, form, {"form": form}, rare=not site.onsets, partner=_PARTNERS.get(site.node.role, ""))
 
 
 def _written_at(slots: Positions, run: Run) -> Array:
@@ -118,7 +113,7 @@ def _wrong_slot(site: Site[Operation]) -> Iterator[Variant]:
             forms[f"the slot wraps round at {size}"] = partial(wrapped, size)
         forms[f"the slot stays at {onset - 1}"] = partial(stuck, onset - 1)
     for form, slots in forms.items():
-        yield Variant(_holding(site.graph, partial(_written_at, slots)), form, {"form": form}, rare=not site.onsets)
+        yield _holding(site, partial(_written_at, slots), form)
     if isinstance(site.operation, Cache) and site.own and (found := match_rows(site.own)) is not None:
         yield Variant(moving_rows(lambda run: found), f"token {moves(found.tolist())}", solved=True)
 
@@ -134,7 +129,7 @@ def _stale(site: Site[Operation]) -> Iterator[Variant]:
         "decoded rows are not kept": lambda run, query, key: (key == query) | ~run.decoding[key],
     }
     for form, rule in forms.items() if site.run.calls.any() else ():
-        yield Variant(_holding(site.graph, partial(keeping, rule)), form, {"form": form}, rare=not site.onsets)
+        yield _holding(site, partial(keeping, rule), form)
 
 
 @fault(
@@ -165,20 +160,28 @@ def _wrong_tensor(site: Site[Operation]) -> Iterator[Variant]:
     for_keys = site.node.role in ("k_cache", "scores")
     unrotated = "k_norm" if graph.sibling(site.node, "k_norm") else "k"
     rotated = "k_rope" if graph.sibling(site.node, "k_rope") else "k"
+    own = rotated if for_keys else "v"
+
+    def in_layer_0(node: Node) -> Node | None:
+        return relative(graph, own, -node.layer)(node) if node.layer else None
+
     forms = {
-        "the previous layer's rows": relative(graph, rotated if for_keys else "v", -1),
+        "the previous layer's rows": relative(graph, own, -1),
+        "layer 0's rows": in_layer_0,
         "keys and values are swapped": relative(graph, "v" if for_keys else rotated),
     }
     if for_keys and rotated != "k":
         forms["keys from before RoPE"] = relative(graph, unrotated)
     for form, find in forms.items():
-        rare = form.startswith("keys and")
+        rare = form.startswith(("keys and", "layer 0"))
         if is_cache:
             yield Variant(rewire(0, find), form, {"form": form}, rare)
         elif site.run.calls.any():
             yield Variant(
                 _past_from(find), f"{form}, from earlier calls", {"form": form, "rows": "past"}, not site.onsets
             )
+    if not is_cache and site.onsets:  # one kernel, such as decode's, lacks the layer's offset
+        yield Variant(rewire(1, in_layer_0), "layer 0's rows, as attention reads it", {"form": "read from layer 0"})
 
 
 def read_past_from_last(inner: Operation, context: Context, *inputs: Array) -> Array:

@@ -27,7 +27,7 @@ from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm, Pos
 from layerdiff.graph.rope import Rope
 from layerdiff.numerics.formats import Array
 
-_TILES = (32, 64, 128, 256, 512)
+_TILES = (8, 16, 32, 64, 128, 256, 512)
 _SUM = "every term of the sum, once"
 _BOUNDS = "check the loop bounds, the last partial tile, and the reduction across threads or ranks"
 
@@ -86,6 +86,8 @@ def _missing_terms(site: Site[Operation]) -> Iterator[Variant]:
         for form, count in _tails(operation.head_size, 32).items():
             yield Variant(before(0, partial(by_head, count)), f"of each head's values, {form}", {"terms": form}, True)
     for onset in site.onsets if isinstance(operation, Attending) else ():
+        if onset % 8 and site.run.call_start[onset] == onset:  # no kernel has such a bound: it is the call that differs
+            continue
         cut = partial(by_head, partial(min, onset))
         edit = after(cut) if isinstance(operation, Scores) else before(0, cut)
         yield Variant(edit, f"keys from {onset} on count as zero", {"keys": onset})
@@ -194,7 +196,6 @@ def _stale_output(site: Site[Operation]) -> Iterator[Variant]:
     fix="check the row stride and the offset of the token in the batch",
 )
 def _wrong_row(site: Site[Operation]) -> Iterator[Variant]:
-
     forms: dict[str, Positions] = {
         "the previous one": lambda run: (run.positions - 1).clip(0),
         "the next one": lambda run: np.minimum(run.positions + 1, run.call_stop - 1),

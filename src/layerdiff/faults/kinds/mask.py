@@ -71,6 +71,23 @@ def _shifted(site: Site[Softmax]) -> Iterator[Variant]:
 
 
 @fault(
+    "mask.by_tile",
+    Softmax,
+    does="The causal mask hides only whole tiles of keys, so tokens see later tokens of their own tile",
+    needs=_NEEDS,
+    fix="mask key by key in the tiles on the diagonal",
+)
+def _by_tile(site: Site[Softmax]) -> Iterator[Variant]:
+    def up_to_tile(tile: int, run: Run, query: Array, key: Array) -> Array:
+        seen: Array = key // tile <= query // tile
+        return seen
+
+    for tile in (4, 8, 16, 32, 64, 128):
+        if tile < site.run.call_stop[~site.run.decoding].max():
+            yield _seeing(partial(up_to_tile, tile), f"tiles of {tile}", True, tile=tile)
+
+
+@fault(
     "mask.anchored",
     Softmax,
     does="The causal mask ignores the cached tokens: query i of a call sees keys 0 to i",

@@ -6,13 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from layerdiff.faults.definition import Edit, Site, Variant, fault
-from layerdiff.faults.edits import (
-    after,
-    around,
-    before,
-    change,
-)
+from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
+from layerdiff.faults.edits import after, around, before, change
 from layerdiff.faults.varieties import OddSoftmax
 from layerdiff.graph.attention import Cache, Softmax
 from layerdiff.graph.node import Context, Node, Operation
@@ -85,11 +80,16 @@ def _twice(site: Site[Operation]) -> Iterator[Variant]:
     needs=_NEEDS,
     fix="remove the clamp, or keep these values in a type with more range",
 )
-def _clamp(site: Site[Operation]) -> Iterator[Variant]:
+def _clamp(site: Site[Operation]) -> Iterator[Variant | Family]:
+    def clamped(limit: float) -> Edit:
+        return after(lambda values: values.clip(-limit, limit))
+
     if evidence := site.own:
         limit = float(np.abs(evidence.observed).max())
         if limit and (np.abs(evidence.observed) == limit).sum() > 1:
-            yield Variant(after(lambda values: values.clip(-limit, limit)), f"to ±{limit:g}", {"limit": limit})
+            yield Variant(clamped(limit), f"to ±{limit:g}", {"limit": limit})
+    elif site.node.role in ("q", "k", "v", "scores", "ffn_act"):
+        yield Family("limit", clamped, (1, 3, 8, 50, 500), rare=True)
 
 
 @fault(

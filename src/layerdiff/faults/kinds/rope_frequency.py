@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,16 @@ from layerdiff.graph.rope import Rope
 _USUAL_BASES = (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 1e7)
 
 
+def _rescaled(**wrong: Any) -> Edit:
+    """Set parameters, in an engine that works the bands of the scaling out from its own wrong frequencies."""
+
+    def make(rope: Rope) -> Rope:
+        unscaled = replace(rope, divisors=(1.0,), **wrong)
+        return replace(unscaled, divisors=rope.scaling(unscaled.frequencies) if rope.scaling else rope.divisors)
+
+    return rebuild(make)
+
+
 @fault(
     "rope_frequency.base",
     Rope,
@@ -27,14 +38,10 @@ def _base(site: Site[Rope]) -> Iterator[Family]:
     base = site.operation.base
     known = {"the square root of the base, as with exponent i/size": base**0.5, "the square of the base": base**2}
     yield Family("base", lambda value: change(base=value), (*_USUAL_BASES, base**0.5, base**2), base, known)
-    if scaling := site.operation.scaling:
-
-        def rescaled(value: float) -> Edit:
-            return change(
-                base=value, divisors=scaling(replace(site.operation, base=value, divisors=(1.0,)).frequencies)
-            )
-
-        yield Family("base", rescaled, _USUAL_BASES, base, params={"bands": "from that base"})
+    if site.operation.scaling:
+        yield Family(
+            "base", lambda value: _rescaled(base=value), _USUAL_BASES, base, known, {"bands": "from that base"}
+        )
 
 
 @fault(
@@ -163,6 +170,8 @@ def _rotated_width(site: Site[Rope]) -> Iterator[Variant]:
         if width < rope.rotated and width % 2 == 0:
             rare, detail = width != rope.rotated // 2, f"the first {width} of {rope.head_size} values"
             yield Variant(change(rotated=width), detail, {"width": width}, rare)
+            if rope.scaling:
+                yield Variant(_rescaled(rotated=width), detail, {"width": width, "bands": "from that width"}, rare)
             same_speeds = change(rotated=width, base=rope.base ** (width / rope.rotated))
             yield Variant(same_speeds, detail, {"width": width, "frequencies": "kept"}, rare)
             still = np.where(

@@ -39,7 +39,7 @@ def _input(site: Site[Operation]) -> Iterator[Variant]:
         right = graph[name]
         for role, step in earlier_values(graph, node, right.width) if right.width else ():
             source = relative(graph, role, step)(node)
-            if source is right or (step and not site.evidence and role != "out"):
+            if source is right or (step and not site.evidence and role not in ("out", "attn_residual")):
                 continue
             likely = role in _LIKELY and (not step or role == "out") and (index == 0 or site.own is not None)
             detail = f"{place_text(role, step)} in place of {right.role}"
