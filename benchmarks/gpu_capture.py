@@ -51,20 +51,23 @@ def main() -> None:
         if isinstance(output, torch.Tensor):
             output.cpu()
 
-    for _ in range(5):
-        forward()
-    times: dict[str, list[float]] = {"plain": [], "captured": [], "drain afterwards": [], "blocking hooks": []}
+    def captured(folder: str) -> tuple[float, float, float]:
+        """A plain pass, a captured one, and its drain."""
+        shutil.rmtree(folder)
+        for _ in range(5):  # the clocks and caches have gone cold during the drain
+            forward()
+        plain = timed(forward)
+        with ExitStack() as capture:
+            capture.enter_context(layerdiff.capture_model(model, folder))
+            return plain, timed(forward), timed(capture.close)
+
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(ROUNDS + 1):
-            shutil.rmtree(folder)
-            for _ in range(5):  # the clocks and caches have gone cold during the drain
-                forward()
-            times["plain"].append(timed(forward))
-            with ExitStack() as capture:
-                capture.enter_context(layerdiff.capture_model(model, folder))
-                times["captured"].append(timed(forward))
-                times["drain afterwards"].append(timed(capture.close))
+        rounds = [captured(folder) for _ in range(ROUNDS + 1)]
+        times = dict(zip(("plain", "captured", "drain afterwards"), zip(*rounds, strict=True), strict=True))
         count, size = len(layerdiff.read_trace(folder).records), (Path(folder) / "data.bin").stat().st_size
+        for layer in model.model.layers:  # a layer with a hook might overwrite its tensors
+            layer.mlp.register_forward_hook(lambda *_: None)
+        times["copying all"] = [captured(folder)[1] for _ in range(4)]
     for module in model.modules():
         module.register_forward_hook(copy_to_host)
     times["blocking hooks"] = [timed(forward) for _ in range(4)]
