@@ -14,6 +14,7 @@ from layerdiff.graph.operations import Embed, Linear, Norm
 from layerdiff.graph.run import Run
 from layerdiff.models.traced import Checkpoint, Feeding, Part, Place, Traced
 from layerdiff.models.traced.attention import Attention, find_attention, plain_nodes
+from layerdiff.models.traced.cutting import Cutter
 from layerdiff.models.traced.gguf_weights import Placement
 from layerdiff.models.traced.isolating import find_stand_ins, own_code_for
 from layerdiff.models.traced.loading import cause_of, quietly, run_calls
@@ -21,7 +22,7 @@ from layerdiff.models.traced.naming import name_steps
 from layerdiff.models.traced.network import Network, has_boundaries
 from layerdiff.models.traced.parameters import Shelf
 from layerdiff.models.traced.recognising import SAME, Recogniser, worst_row
-from layerdiff.models.traced.steps import Cutter, Step, in_order, readers_of
+from layerdiff.models.traced.steps import Step, in_order, readers_of
 from layerdiff.models.traced.tape import record
 from layerdiff.numerics.formats import Array
 

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_unflatten
 
 from layerdiff.models.traced import Checkpoint
+from layerdiff.models.traced.cutting import Cutter
 from layerdiff.models.traced.loading import quietly
 from layerdiff.models.traced.network import Call
 from layerdiff.models.traced.own_code import OwnCode, StandIn, Stretch
 from layerdiff.models.traced.recognising import SAME, worst_row
-from layerdiff.models.traced.steps import PRODUCTS, Cutter, Step
+from layerdiff.models.traced.steps import PRODUCTS, Step
 from layerdiff.models.traced.tape import Tape
 from layerdiff.numerics.formats import Array
 

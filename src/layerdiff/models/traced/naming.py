@@ -17,6 +17,7 @@ _SHORTER = (
     (re.compile(r"_proj$"), ""),
     (re.compile(r"\W+"), "_"),
 )
+_ENDINGS: dict[type, str] = {Scale: "scaled", Add: "added"}
 _OUTER_PATH = re.compile(r"^.*\.(?=\D)")
 _RESERVED = {*ROLES, "embed", "final_norm", "logits", "tokens", "steps", "token_probs", "next_token"}
 
@@ -49,7 +50,7 @@ def _name_after_modules(steps: Sequence[Step], prefix: str, taken: set[str]) -> 
                 stem = pattern.sub(replacement, stem)
             stem += "_in" * (site.side == "input")
         else:
-            ending = {Scale: "scaled", Add: "added"}.get(type(step.operation), "part")  # type: ignore[arg-type]
+            ending = _ENDINGS.get(type(step.operation), "part")
             stem = f"{step.inputs[-1].role}_{ending}"
         options = (stem, f"{stem}_output", *(f"{stem}_{number}" for number in range(2, len(steps) + 2)))
         step.role = next(each for each in options if each not in taken)

@@ -1,11 +1,11 @@
 """Checks that a server's sampler does what each request asks."""
 
 from layerdiff.analysis.probe.outcome import Outcome
-from layerdiff.analysis.probe.sampling.draws import find_spots
 from layerdiff.analysis.probe.sampling.filters import check_filters, check_plain_draws
 from layerdiff.analysis.probe.sampling.order import check_order
 from layerdiff.analysis.probe.sampling.penalty import check_penalty
 from layerdiff.analysis.probe.sampling.seed import check_seed
+from layerdiff.analysis.probe.sampling.spots import find_spots
 from layerdiff.analysis.probe.sampling.stop import check_stop
 from layerdiff.analysis.probe.subject import Subject
 from layerdiff.servers.server import EXTENSIONS

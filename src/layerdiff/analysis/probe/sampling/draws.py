@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from layerdiff.analysis.probe.sampling.shares import CUTS, ORDER, Versions, enclose, shares_beyond
-from layerdiff.analysis.probe.subject import Prompt, Subject
+from layerdiff.analysis.probe.sampling.shares import CUTS, ORDER, shares_beyond
+from layerdiff.analysis.probe.sampling.spots import Spot
+from layerdiff.analysis.probe.subject import Subject
 from layerdiff.numerics.formats import Array
-from layerdiff.numerics.sampling import Filters, log_softmax
-from layerdiff.servers.server import CLAMPED, Token
+from layerdiff.numerics.sampling import Filters
+from layerdiff.servers.server import Token
 
 FALSE_ALARM = 5e-4
 """For all the tests of temperature, the filters and their order together."""
@@ -22,27 +23,6 @@ UNLIKELY = 1e-4
 """The p-value that it takes to rule a fault, or another order, out."""
 UNLISTED = int(CUTS[-1])
 
-_STORY = "Once upon a time, a young man named Tom found a very old book in the city and he was"
-_HEAD = 20
-_MARGIN = 4.0  # in units of noise
-_WRAPPED_SPOTS = 6
-
-
-@dataclass(frozen=True)
-class Spot:
-    """A short prompt, and the likeliest tokens after it."""
-
-    prompt: Prompt
-    ids: list[int]
-    probabilities: Array
-    margin: float
-    """How far each log-probability may be off."""
-    versions: Versions
-    likely_versions: Versions
-    """Within a third of the margin: enough to tell two orders apart, but not to find fault."""
-    usable: Array
-    """A mask over `CUTS`: those before which every token can be told from any other."""
-
 
 @dataclass(frozen=True)
 class Hypothesis:
@@ -51,9 +31,9 @@ class Hypothesis:
     lenient: bool = True
 
     def at(self, spot: Spot) -> Array:
-        return shares_beyond(spot.versions if self.lenient else spot.likely_versions, self.filters, self.order)[
-            :, spot.usable
-        ]
+        """`[2, usable cuts]`: the least and the greatest share of draws beyond each."""
+        versions = spot.versions if self.lenient else spot.likely_versions
+        return shares_beyond(versions, self.filters, self.order)[:, spot.usable]
 
 
 Designs = Callable[[Spot], Iterable[tuple[Hypothesis, Hypothesis]]]
@@ -63,56 +43,6 @@ Designs = Callable[[Spot], Iterable[tuple[Hypothesis, Hypothesis]]]
 def separation(first: Array, second: Array) -> float:
     """The widest gap between two sets of bounds."""
     return float(np.maximum(first[0] - second[1], second[0] - first[1]).max())
-
-
-def find_spots(subject: Subject, model_fits: bool) -> list[Spot]:
-    """From the server's own log-probabilities if it gives them, so that a wrong forward pass does not matter."""
-    gives_tops, wraps, words = subject.server.gives_tops, subject.encoding.wraps, _STORY.split()
-    if not (gives_tops or model_fits):
-        return []
-    counts = np.linspace(2, len(words), _WRAPPED_SPOTS if wraps else len(words) - 1).round().astype(int)
-    prompts = [subject.prompt(" ".join(words[:count])) for count in counts]
-    longest = prompts[-1].ids
-    whole = None if wraps else subject.reference.predict(longest, 0, subject.jitter, careful=True)
-    spots = []
-    for prompt in prompts:
-        prediction, row = whole, len(prompt.ids) - 1
-        if prediction is None or prompt.ids != longest[: row + 1]:
-            prediction, row = subject.reference.predict(prompt.ids, row, subject.jitter), 0
-        listed = subject.ask(prompt, top=True).tops[:1] if gives_tops else ()
-        known = subject.spelling.read_tops(listed)
-        # Tokens that share a name share an entry, which hides how many are likelier than the others.
-        if known and len(known[0]) == len(listed[0]):
-            ids, head = list(known[0])[:_HEAD], np.array(list(known[0].values())[:_HEAD])
-        elif model_fits:
-            values = log_softmax(prediction.logits[row])
-            ids = np.argsort(-values)[:_HEAD].tolist()
-            head = values[ids]
-        else:
-            continue
-        named = any(isinstance(token, int) for top in listed for token, _ in top)
-        spots.append(_spot(subject, prompt, ids, head, float(prediction.noise[row]), named))
-    return [spot for spot in spots if spot]
-
-
-def _spot(subject: Subject, prompt: Prompt, ids: list[int], head: Array, noise: float, named: bool) -> Spot | None:
-    """`named` says that the server's replies will hold ids."""
-    if len(ids) < 3 or not ((head > CLAMPED) & (head < 1)).all() or np.exp(head).sum() > 1.01:
-        return None
-    spelling = subject.spelling
-    # A server may strip the space that starts a reply, and may penalise the prompt's tokens unasked.
-    texts = [spelling.text([token]).strip() if not spelling.hidden(token) else "" for token in ids]
-    seen = None if subject.server.promises_settings else np.isin(ids, prompt.ids)
-    clear = [
-        bool(text) and (named or texts.count(text) == 1) and not (seen is not None and seen[rank])
-        for rank, text in enumerate(texts)
-    ]
-    usable = min([*clear, False].index(False), len(ids) - 1) >= CUTS
-    if not usable.any():
-        return None
-    margin = _MARGIN * noise
-    wide, narrow = (enclose(head, subject.model.vocabulary, each, seen) for each in (margin, margin / 3))
-    return Spot(prompt, ids, np.exp(head), margin, wide, narrow, usable)
 
 
 @dataclass

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from layerdiff.analysis.probe.outcome import Outcome
-from layerdiff.analysis.probe.sampling.draws import LOOKS, REFUTED, UNLIKELY, Draws, Hypothesis, Spot, best_design
+from layerdiff.analysis.probe.sampling.draws import LOOKS, REFUTED, UNLIKELY, Draws, Hypothesis, best_design
 from layerdiff.analysis.probe.sampling.shares import ORDER
+from layerdiff.analysis.probe.sampling.spots import Spot
 from layerdiff.analysis.probe.subject import Subject
 from layerdiff.faults.described import DESCRIBED
 from layerdiff.numerics.sampling import Filters

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import permutations, product
+from typing import Any
 
 from layerdiff.analysis.probe.outcome import Outcome
-from layerdiff.analysis.probe.sampling.draws import LOOKS, REFUTED, UNLIKELY, Draws, Hypothesis, Spot, best_design
+from layerdiff.analysis.probe.sampling.draws import LOOKS, REFUTED, UNLIKELY, Draws, Hypothesis, best_design
 from layerdiff.analysis.probe.sampling.filters import values_of
 from layerdiff.analysis.probe.sampling.shares import ORDER
+from layerdiff.analysis.probe.sampling.spots import Spot
 from layerdiff.analysis.probe.subject import Subject
 from layerdiff.numerics.sampling import Filters
 
@@ -65,7 +67,8 @@ def _designs(pair: tuple[str, str], spot: Spot) -> Iterator[tuple[Hypothesis, Hy
         seconds = [*seconds[-3:], *(round(float(0.6 * likely[0] / likely[:count].sum()), 3) for count in (4, 8))]
     rest = [name for name in ORDER if name not in pair]
     for values in product(firsts, seconds):
-        filters = Filters(**dict(zip(pair, values, strict=True)))  # type: ignore[arg-type]
+        settings: dict[str, Any] = dict(zip(pair, values, strict=True))
+        filters = Filters(**settings)
         yield Hypothesis(filters, (first, second, *rest), False), Hypothesis(filters, (second, first, *rest), False)
 
 
