@@ -145,8 +145,9 @@ def test_a_fault_in_the_forward_pass_is_named_from_log_probabilities(probe, tmp_
 
 
 def test_without_log_probabilities_it_is_found_in_the_text(probe):
-    (finding,) = probe("execute", faults=[FAULTS["rope_neighbours"]]).findings
-    assert finding.title == "The greedy text is not the model's"
+    report = probe("execute", faults=[FAULTS["rope_neighbours"]])
+    assert [finding.title for finding in report.findings] == ["The greedy text is not the model's"]
+    assert "sampling" not in report.compared  # with no known probabilities, its filters cannot be judged
 
 
 def test_length_reaches_a_fault_that_needs_a_long_input(probe):

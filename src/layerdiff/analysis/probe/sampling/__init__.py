@@ -5,6 +5,7 @@ from layerdiff.analysis.probe.sampling.filters import check_filters, check_plain
 from layerdiff.analysis.probe.sampling.order import check_order
 from layerdiff.analysis.probe.sampling.penalty import check_penalty
 from layerdiff.analysis.probe.sampling.seed import check_seed
+from layerdiff.analysis.probe.sampling.shares import ORDER
 from layerdiff.analysis.probe.sampling.spots import find_spots
 from layerdiff.analysis.probe.sampling.stop import check_stop
 from layerdiff.analysis.probe.subject import Subject
@@ -37,4 +38,5 @@ def check_sampling(subject: Subject, model_fits: bool, outcome: Outcome) -> None
         outcome.notes.append(f"The server has no {', '.join(sorted(lacking))}, which OpenAI's API does not ask of it.")
     if working:
         outcome.notes.insert(0, f"These have their effect: {', '.join(working)}.")
-    outcome.checked += len(working) + len(outcome.findings)
+    # Stop strings alone do not make a checked sampler, nor show that its faults are fixed.
+    outcome.checked += len(set(working) & set(ORDER))
