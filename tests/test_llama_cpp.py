@@ -142,8 +142,10 @@ def test_a_wrong_file_is_blamed_and_the_engine_is_not(cli, location, gguf_file, 
 def test_a_file_that_cannot_be_loaded_is_audited(engine, gguf_file, tiny_model, tmp_path):
     with gguf_edits.edited(gguf_file("llama"), tmp_path / "wrong.gguf") as edit:
         edit.transpose("blk.1.ffn_down.weight")
-    (finding,) = layerdiff.check(model=tmp_path / "wrong.gguf", original=tiny_model("llama"), **engine).findings
+    report = layerdiff.check(model=tmp_path / "wrong.gguf", original=tiny_model("llama"), note="again", **engine)
+    (finding,) = report.findings
     assert (finding.source, finding.causes[0].id) == ("file", "weight_layout.transposed")
+    assert report.provenance.note == "again"
 
 
 def test_a_wrong_engine_is_blamed_and_the_file_is_not(engine, gguf_file, tiny_model, plant):
@@ -251,7 +253,8 @@ def test_a_build_is_found_from_its_sources_its_build_folder_and_the_path(tmp_pat
     [
         (False, {}, "runs GGUF files"),
         (True, {"cache_type_k": "q9"}, "Unknown cache type"),
-        (True, {"batch_size": 0}, "1"),
+        (True, {"batch_size": 0}, "--batch-size is 0"),
+        (True, {"threads": 10**6}, "1 to 256"),
     ],
 )
 def test_bad_options_are_refused_before_anything_runs(gguf_file, tiny_model, gguf, options, message):

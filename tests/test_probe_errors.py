@@ -142,7 +142,7 @@ def test_the_key_is_sent_and_never_written(refusal, folder, cli, tmp_path, monke
     assert KEY not in refusal(lambda handler, _: handler.answer({"wrong": handler.headers["Authorization"]}, 401))
     escaped = KEY.replace("/", "\\/").replace("=", "\\u003D")
     assert "0123456789" not in refusal(lambda handler, _: handler.answer(f'{{"wrong": "{escaped}"}}'.encode(), 401))
-    monkeypatch.setattr("sys.argv", ["own_script.py", "--key", KEY])
+    monkeypatch.setattr("sys.argv", ["own_script.py", KEY])
     healthy = speaking("execute", Worker(folder))
 
     def respond(handler, body):

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from layerdiff.finding import Cause, Extent, Finding, Impact, NodeResult, Report
 from layerdiff.report.files import read_report
 from layerdiff.report.json_format import from_json, to_json
 from layerdiff.report.markdown import to_markdown
+from layerdiff.report.provenance import stamp
 from layerdiff.report.result import Result
 from layerdiff.report.terminal import print_report, to_text
 
@@ -111,6 +113,12 @@ def test_text_stays_text(text):
 
     assert structure(report) == structure(plain)
     assert from_json(to_json(report)) == report
+
+
+def test_the_recorded_command_holds_no_secret(monkeypatch):
+    words = "layerdiff check --tokens 1,2 -- env HF_TOKEN=hush ./engine --api-key hush --password=hush --no-key -v"
+    monkeypatch.setattr("sys.argv", words.split())
+    assert shlex.split(stamp().command) == words.replace("hush", "***").split()
 
 
 def test_json_is_strict_and_reads_back(tmp_path):

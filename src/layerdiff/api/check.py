@@ -100,8 +100,8 @@ def check(
         # A missing or misshapen weight is a fault of the file, and the audit can name it.
         result = audit(model, original, cluster=cluster, progress=progress)
         result.gaps.insert(0, "The engine: the weights of its file do not fit the file's config.")
-        result.save(judging.paths)
-        return result
+        assert result.provenance
+        return judging.deliver(result, replace(result.provenance, note=note))
     if original is not None:
         open_files(original)
     if cluster and loaded.traced:
