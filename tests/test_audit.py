@@ -253,6 +253,14 @@ def test_bos_is_compared_even_if_the_tokenizer_cannot_be_rebuilt(original, tmp_p
     assert report.gaps[0].startswith("The ids of text:")
 
 
+def test_a_file_that_is_being_written_again_is_bad_input(original, tmp_path):
+    path = gguf_files.convert(original("llama"), tmp_path / "model.gguf", "F16")
+    store = layerdiff.load_model(path).store
+    path.write_bytes(b"GGUF")
+    with pytest.raises(InputError, match="cut short while it was read"):
+        store.read("token_embd.weight")
+
+
 def test_an_unrelated_model_is_bad_input(original):
     with pytest.raises(InputError, match="not a conversion"):
         layerdiff.audit(original("mistral"), original("llama"))

@@ -13,12 +13,12 @@ import gguf
 from layerdiff import limits
 from layerdiff.errors import InputError
 from layerdiff.untrusted import check_disjoint, check_shape, parsing, whole_numbers
+from layerdiff.weights.safetensors_file import TYPES
 from layerdiff.weights.tensor import StoredTensor
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_PLAIN = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "I32": "int32"}
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -128,7 +128,7 @@ def _parse(cursor: _Cursor, path: Path, file_size: int) -> GgufFile:
         if name in tensors:
             raise ValueError(f"it has two tensors called {name!r}")
         size = math.prod(shape) // block * block_size
-        tensors[name] = StoredTensor(name, _PLAIN.get(kind.name, kind.name), shape, path, start + offset, size, block)
+        tensors[name] = StoredTensor(name, TYPES.get(kind.name, kind.name), shape, path, start + offset, size, block)
         tensors[name].check_bounds(file_size)
     check_disjoint((tensor.size for tensor in tensors.values()), file_size)
     return GgufFile(metadata, tensors)

@@ -22,6 +22,7 @@ TYPES = {
     "U8": "uint8",
     "BOOL": "bool",
 }
+"""GGUF has the same names for its unquantised types."""
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:

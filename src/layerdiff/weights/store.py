@@ -74,7 +74,6 @@ class Weight:
     """Gives the values in place of the file."""
     order: tuple[int, ...] | None = None
     """The order in which the engine keeps the outputs, if it is another than the file's."""
-
     scattered: tuple[int, ...] | None = None
     """The outputs of this part of a fused tensor, where they do not follow each other."""
 

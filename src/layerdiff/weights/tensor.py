@@ -38,6 +38,8 @@ class StoredTensor:
         row_size = self.size // max(rows, 1)
         # Read, not mapped: mapped pages would stay in memory after their layer is done.
         data = np.fromfile(self.path, np.uint8, (stop - start) * row_size, offset=self.offset + start * row_size)
+        if len(data) < (stop - start) * row_size:
+            raise InputError(f"{self.path} was cut short while it was read. Let what writes it finish first.")
         return data.reshape(stop - start, row_size)
 
     def decode(self, raw: Array) -> Array:
