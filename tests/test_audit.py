@@ -126,6 +126,16 @@ def test_a_wrong_tensor_is_named(audit_changed, type_name, change, identifier, n
     assert report.findings[0].nodes == [f"layers.1.{role}" for role in nodes]
 
 
+@pytest.mark.parametrize("change", [lambda values: values[:0], lambda values: np.array(1, np.float32)])
+def test_a_tensor_with_no_values_or_no_axes_is_misshapen(original, tmp_path, change):
+    folder = shutil.copytree(original("llama"), tmp_path / "copy")
+    tensors = load_file(folder / "model.safetensors")
+    changed = {name: change(tensors[name]) for name in (DOWN, NORM, "model.embed_tokens.weight")}
+    save_file(tensors | changed, folder / "model.safetensors")
+    (finding,) = layerdiff.audit(folder, original("llama")).findings
+    assert (finding.causes[0].id, set(finding.causes[0].params["tensors"])) == ("weight_layout.shape", set(changed))
+
+
 def test_a_transposed_fused_weight_is_named(audit_changed):
     report = audit_changed("gpt2", "F16", changing("transformer.h.0.attn.c_attn.weight", np.transpose))
     assert proven(report) == [["weight_layout.transposed"]]

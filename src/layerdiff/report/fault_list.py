@@ -2,26 +2,13 @@
 
 from collections.abc import Sequence
 from difflib import get_close_matches
-from typing import Protocol
 
 from layerdiff.errors import InputError
+from layerdiff.faults.described import Description
 from layerdiff.report.text import counted, printable
 
 
-class Described(Protocol):
-    @property
-    def id(self) -> str: ...
-    @property
-    def kind(self) -> str: ...
-    @property
-    def explanation(self) -> str: ...
-    @property
-    def needs(self) -> str: ...
-    @property
-    def fix(self) -> str: ...
-
-
-def describe_faults(faults: Sequence[Described], name: str | None = None) -> str:
+def describe_faults(faults: Sequence[Description], name: str | None = None) -> str:
     """One line for each fault or, in full, those whose id or kind is `name`."""
     if name is None:
         width = max(len(fault.id) for fault in faults)

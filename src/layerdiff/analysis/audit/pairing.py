@@ -28,10 +28,20 @@ class Side:
     def type(self) -> str:
         return self.model.store.tensors[self.weight.name].type
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.weight.shape)
+
     def blocks(self, rows: int | None = None) -> Iterator[Array]:
-        if len(self.weight.shape) != 2:
-            return iter([self.model.store.read(self.weight.name)[self.weight.first :][: rows or self.weight.shape[0]]])
-        return self.weight.blocks(self.model.store, rows or self.weight.shape[0])
+        store, weight = self.model.store, self.weight
+        if len(weight.shape) == 2 and self.size:
+            return weight.blocks(store, rows or weight.shape[0])
+        values = store.read(weight.name)
+        return iter([values[weight.first :][: rows or weight.shape[0]] if weight.shape else values.reshape(1)])
+
+    def whole(self, rows: int | None = None) -> Array:
+        """A copy, in float32 even if the file holds integers."""
+        return np.concatenate(list(self.blocks(rows)), dtype=np.float32)
 
 
 @dataclass
@@ -67,12 +77,12 @@ class Pair:
 
     def actual(self) -> Array:
         assert self.converted
-        return np.concatenate(list(self.converted.blocks(self.rows)))
+        return self.converted.whole(self.rows)
 
     def expected(self) -> Array:
         """The original's values as the converted file should hold them."""
         assert self.original
-        values = np.concatenate(list(self.original.blocks(self.rows)))
+        values = self.original.whole(self.rows)
         values += np.float32(self.offset)
         return values if self.order is None else values[self.order]
 
@@ -134,7 +144,7 @@ def _pair(pair: Pair, node: Node) -> Pair:
     if not pair.converted or not pair.original:
         return pair
     found, needed = pair.converted.weight.shape, pair.original.weight.shape
-    if node.layer is None and node.role != "final_norm" and found[1:] == needed[1:]:
+    if node.layer is None and node.role != "final_norm" and found[1:] == needed[1:] and found[:1] > (0,):
         return replace(pair, rows=min(found[0], needed[0]))
     graphs = pair.converted.model.graph, pair.original.model.graph
     norms = [each for graph in graphs if isinstance(each := graph[node.name].operation, Norm)]
@@ -153,5 +163,5 @@ def _pair(pair: Pair, node: Node) -> Pair:
 
 def are_related(pairs: list[Pair]) -> bool:
     """Whether most tensors are of the same size in both files, as they are in any conversion."""
-    sizes = [{math.prod(side.weight.shape) for side in (pair.converted, pair.original) if side} for pair in pairs]
+    sizes = [{side.size for side in (pair.converted, pair.original) if side} for pair in pairs]
     return 2 * sum(len(each) == 1 for each in sizes) > len(sizes)

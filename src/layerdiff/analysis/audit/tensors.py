@@ -58,12 +58,8 @@ def compare_blocks(blocks: Iterable[tuple[Array, Array]], types: Sequence[str], 
         scale = 1 + float(products.sum()) / total
         judged = np.maximum(errors - given_up, 0)
         rows = np.sqrt(judged / np.maximum(noises, 1e-60)) / _ROW_LIMIT
-    limit = max(_TENSOR_LIMIT * noise, 1e-30)
-    excesses = [
-        math.sqrt(judged.sum() / total) / limit,
-        error / _LARGEST_LIMIT * (noise < 1),
-        float(rows.max(initial=0)),
-    ]
+        whole = math.sqrt(judged.sum() / total) / max(_TENSOR_LIMIT * noise, 1e-30)
+    excesses = [whole, error / _LARGEST_LIMIT * (noise < 1), float(rows.max(initial=0))]
     if coarse:
         # A wrong scale can hide under the noise, but noise hardly moves the fitted one: least squares shrinks it
         # by the square of the error.

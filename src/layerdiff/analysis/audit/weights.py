@@ -1,6 +1,5 @@
 """Judges the paired tensors of two files, and groups what is wrong into findings."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -76,9 +75,13 @@ class WeightAudit:
         self._defects.append(_Defect(pair, cause))
 
     def _misshapen(self, pair: Pair) -> Cause:
-        actual, expected = pair.actual(), pair.expected()
-        does, needs = f"has shape {list(actual.shape)}, not {list(expected.shape)}", f"shape {list(expected.shape)}"
-        cause = self._explain(pair, actual, expected) if actual.size == expected.size else None
+        assert pair.converted
+        assert pair.original
+        found, needed = list(pair.converted.weight.shape), list(pair.original.weight.shape)
+        does, needs = f"has shape {found}, not {needed}", f"shape {needed}"
+        cause = (
+            self._explain(pair, pair.actual(), pair.expected()) if pair.converted.size == pair.original.size else None
+        )
         return cause or read_off("weight_layout.shape", does, needs, "write it with the original's shape")
 
     def _explain(self, pair: Pair, actual: Array, expected: Array) -> Cause | None:
@@ -106,7 +109,7 @@ class WeightAudit:
         sides = [(pair, pair.original) for pair in self.pairs if pair.original]
         firsts = [pair.expected() if len(side.weight.shape) == 1 else next(side.blocks(1)) for pair, side in sides]
         return [
-            (pair, side.weight.name, math.prod(side.weight.shape), first.flatten()[:_FIRST_VALUES].copy())
+            (pair, side.weight.name, side.size, first.flatten()[:_FIRST_VALUES].copy())
             for (pair, side), first in zip(sides, firsts, strict=True)
         ]
 
