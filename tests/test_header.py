@@ -126,6 +126,11 @@ def test_it_compiles_to_nothing(build, tmp_path):
     assert b"layerdiff" not in bare.read_bytes().lower() and not (tmp_path / "trace").exists()
 
 
+def test_missing_folders_are_made(program, tmp_path):
+    run(program, "many", tmp_path / "a run" / "rank0")
+    assert assert_intact(tmp_path / "a run" / "rank0") == 200
+
+
 def test_threads(program, tmp_path):
     assert run(program, "threads", tmp_path).stdout == FINISHED
     assert assert_intact(tmp_path) == 800

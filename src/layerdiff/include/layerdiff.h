@@ -223,7 +223,10 @@ static inline const char *layerdiff_open_(const char *folder) {
     if (strlen(folder) > 4000) return "the path is too long";
     snprintf(index_path, sizeof index_path, "%s/index.jsonl", folder);
     snprintf(data_path, sizeof data_path, "%s/data.bin", folder);
-    if (mkdir(folder, 0777) && errno != EEXIST) return strerror(errno);
+    for (char *slash = index_path; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = 0;
+        if (access(index_path, F_OK) && mkdir(index_path, 0777) && errno != EEXIST) return strerror(errno);
+    }
     const char *refusal = NULL;
     int older = open(index_path, O_RDWR);
     if (older < 0) {
