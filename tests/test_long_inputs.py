@@ -56,6 +56,21 @@ def test_parts_give_the_report_of_the_whole(tiny_model, in_small_parts, fault, d
         assert (one.l2, one.linf) == pytest.approx((other.l2, other.linf), rel=0.05, abs=1e-4)
 
 
+def test_last_tokens_are_matched_without_whole_score_matrices(tiny_model, in_small_parts):
+    folder = tiny_model("llama")
+    dump = run_engine(folder, calls=varied_calls(512, lengths=(1000,)))
+    nodes = ["layers.0.attn", "layers.0.out", "layers.1.out", "logits"]
+    trace = {"tokens": dump["tokens"]} | {f"t{index}": dump[name][-1:] for index, name in enumerate(nodes)}
+    model = layerdiff.load_model(folder)
+    in_small_parts()
+    tracemalloc.start()
+    report = layerdiff.check(trace, model)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (report.verdict, [node.name for node in report.nodes]) == ("agrees", nodes)
+    assert peak < 4 * dump["layers.0.scores"].nbytes  # the scores and probabilities of the two layers under way
+
+
 def test_no_score_matrix_is_in_memory_whole(tiny_model, in_small_parts, tmp_path):
     folder = tiny_model("llama")
     dump = run_engine(folder, calls=varied_calls(512, lengths=(1400, 1)))

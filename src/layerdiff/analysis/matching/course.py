@@ -91,7 +91,22 @@ class Course:
     def compute(self, node: Node, inputs: Sequence[Array]) -> Array:
         """`[lanes, rows, width]`, from inputs with the same leading rows."""
         stop = inputs[0].shape[1] if inputs else self.stop
-        return node.operation.apply(Context(self.store, self.run, EXACT, np.arange(stop), stop), *inputs)
+        rows = self._compared_rows(node, stop) if node is self.nodes[-1] and not node.operation.spanning else None
+        if rows is None or not 0 < 2 * len(rows) < stop:
+            return node.operation.apply(Context(self.store, self.run, EXACT, np.arange(stop), stop), *inputs)
+        # Nothing reads the logits, which are wide. Rows that are never written take no memory.
+        some = node.operation.apply(
+            Context(self.store, self.run, EXACT, rows, stop), *(each[:, rows] for each in inputs)
+        )
+        values = np.zeros((len(some), stop, some.shape[-1]), some.dtype)
+        values[:, rows] = some
+        return values
+
+    def _compared_rows(self, node: Node, stop: int) -> Array:
+        views = [*self.index.views, *(self.pairs[node.name].views if node.name in self.pairs else ())]
+        layouts = {view.layout for view in views}
+        rows = np.unique(np.concatenate([[stop - 1], *(each.placement.rows for each in layouts if each.fits(node))]))
+        return rows[rows < stop]
 
     def leading(self, name: str, stop: int) -> Array:
         """A node's values as if the input ended at `stop`."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -12,6 +12,7 @@ from layerdiff.analysis.matching.course import Course, Pair
 from layerdiff.analysis.matching.index import Index
 from layerdiff.analysis.matching.layouts import Layout, Layouts
 from layerdiff.analysis.matching.leftovers import Leftover, explain_leftovers
+from layerdiff.analysis.matching.long_rows import without_score_matrices
 from layerdiff.analysis.matching.lookalikes import Lookalikes, is_distribution
 from layerdiff.analysis.matching.pattern import predict
 from layerdiff.analysis.matching.placements import Placement
@@ -63,6 +64,10 @@ class _Matcher:
         useful = {layout for layout in {view.layout for view in views} if any(map(layout.fits, forms))}
         self._views = [view for view in views if view.layout in useful and view.series[0] not in self._distributions]
         self._stop = self._rows_needed()
+        named = (model.graph[name] for name in (*held, *(claim for stray in strays for claim in stray.claims)))
+        widths = [node.width for node in named] + [view.layout.width for view in self._views]
+        if self._stop > _ENOUGH_ROWS and all(widths):
+            self._model = replace(model, graph=without_score_matrices(model.graph))
 
     def run(self) -> Matching:
         index = Index(self._views, self._model.graph, self._stop)
