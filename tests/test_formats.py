@@ -195,6 +195,12 @@ def test_llama_cpps_log_cut_between_two_tensors_does_not_agree(run, check, tmp_p
     assert check(path).verdict == "inconclusive"
 
 
+@pytest.mark.parametrize("name, size", [("eval_callback", "hidden_size"), ("llama_debug", "vocab_size")])
+def test_llama_cpps_dumps_of_another_model_are_refused(name, size, run, other_model, tmp_path):
+    with pytest.raises(InputError, match="another model"):
+        layerdiff.check(written(name, run, tmp_path)[0], other_model("llama", **{size: 640}))
+
+
 def test_a_fault_before_the_cut_is_found(run, check, tmp_path):
     path, dump = written("checkpoint_lines", run, tmp_path, fault="gelu_for_silu")
     path.write_text(path.read_text()[:4000])

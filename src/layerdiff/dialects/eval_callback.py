@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from layerdiff import limits
 from layerdiff.dialects import llama_cpp
-from layerdiff.dialects.translation import Translation
+from layerdiff.dialects.translation import Translation, require_width
 from layerdiff.models.model import Model
 from layerdiff.trace.foreign.eval_callback import EDGE
 from layerdiff.trace.trace import Named, Record, Trace
@@ -34,6 +34,8 @@ def translate(trace: Trace, model: Model) -> Translation:
     named: Named = [
         (name, record) for name, record in translation.records if not name.endswith("_cache") and name in model.graph
     ]
+    if embed := dict(named).get("embed"):
+        require_width(model, "embed", embed.attributes["full_shape"][-1])
     return replace(translation, records=named, notes=["llama-eval-callback prints only three values of each row."])
 
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
+from layerdiff.errors import InputError
 from layerdiff.graph.plan import Changes
+from layerdiff.models.model import Model
 from layerdiff.numerics.precision import Precision
 from layerdiff.trace.trace import Record
 
@@ -17,6 +19,15 @@ class Translation:
     notes: list[str] = field(default_factory=list)
     changes: Changes = field(default_factory=dict)
     """Where the model leaves engines a choice, the one that this engine made."""
+
+
+def require_width(model: Model, node: str, width: int) -> None:
+    """For formats that state a row's whole width, which would otherwise be taken for its first columns."""
+    if node in model.graph and width != model.graph[node].width:
+        raise InputError(
+            f"The trace is of another model than --model: {node} is {width} wide, not {model.graph[node].width}. "
+            "Pass the model that the engine ran."
+        )
 
 
 def split_columns(record: Record, widths: list[int]) -> list[Record]:

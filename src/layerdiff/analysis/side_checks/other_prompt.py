@@ -34,6 +34,8 @@ def check_prompt(binding: Binding, model: Model, result: SideResult) -> None:
         given = run.tokens[rows]
         # By the difference, any position embedding drops out.
         found = _look_up(table.rows(model.store, given)[:, : embed.columns] + difference, table, model)
+    if found is None and embed.columns < embed.node.width and len(rows) == len(embed.rows):
+        result.notes.append("No row of embed is in this model's table. Make sure that --model is the engine's.")
     if found is None or not _unrelated(found, given, run.tokens, len(embed.rows)):
         return
     tokens = run.tokens.copy()
@@ -65,7 +67,7 @@ def _unrelated(found: Array, given: Array, tokens: Array, captured: int) -> bool
     if len(found) == captured < 3:  # too few for a line through them to mean anything
         larger, smaller = np.maximum(found, given), np.minimum(found, given)
         plain = (larger - smaller < 3) | (smaller == 0) | (np.gcd(found, given) == np.maximum(smaller, 2))
-        return not (plain | np.isin(found, tokens) | ((found - given) % 128 == 0)).any()
+        return not (plain | np.isin(found, tokens) | ((found - given) % 128 == 0)).all()
     if len(set(found.tolist())) < 3 or np.isin(found, tokens).mean() > 0.8 or not ((found - given) % 128).any():
         return False
     line = np.column_stack([given, np.ones(len(given))])
