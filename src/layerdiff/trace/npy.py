@@ -1,8 +1,10 @@
 """NumPy's `.npy` format, in a file or inside another. Arrays of objects are refused, never unpickled."""
 
+import io
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +16,7 @@ from layerdiff.trace.trace import Record
 from layerdiff.untrusted import parsing
 
 _KIND = "an .npy file of plain numbers"
+_LONGEST_HEADER = 10_000  # NumPy's own limit
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,22 @@ class NpyHeader:
 
 def read_header(file: IO[bytes], file_size: int) -> NpyHeader:
     """NumPy would allocate whatever the header asks for before it reads, so the size is checked here."""
-    old = np.lib.format.read_magic(file) == (1, 0)
-    shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    length = file.read(2 if np.lib.format.read_magic(file) == (1, 0) else 4)
+    text = file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER))
+    shape, fortran, dtype = _parse_header(length, text)
     type_name = "bfloat16" if dtype == np.dtype("V2") else dtype.name  # NumPy saves bfloat16 as two opaque bytes
     if type_name not in STORAGE and dtype.kind not in "US":
         raise ValueError(f"it holds values of type {dtype}")
     if file.tell() + math.prod(shape) * dtype.itemsize > file_size:
         raise ValueError(f"an array of shape {list(shape)} does not fit in its {file_size:,} bytes")
     return NpyHeader(type_name if type_name in STORAGE else None, shape, file.tell(), dtype, fortran)
+
+
+@lru_cache(256)
+def _parse_header(length: bytes, text: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """It is slow, and the layers repeat their shapes."""
+    parse = np.lib.format.read_array_header_1_0 if len(length) == 2 else np.lib.format.read_array_header_2_0
+    return parse(io.BytesIO(length + text))
 
 
 def read_values(file: IO[bytes], header: NpyHeader) -> Array:

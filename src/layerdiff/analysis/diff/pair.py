@@ -20,6 +20,7 @@ from layerdiff.trace.node_names import INPUT_NAMES, execution_key, node_role
 
 _MOST_RELATIONS = 8
 _SPARSE = 4
+_WORTH_THREADS = 1 << 16  # values in a tensor; on fewer, threads only wait for the interpreter's lock
 _ROTATED = ("q", "k", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache")
 
 
@@ -45,7 +46,9 @@ class Pair:
             names = [name for name in names if node_role(name) not in _ROTATED or not self._is_cut(name)]
         as_sets = [reordered and node_role(name) in _ROTATED for name in names]
         tasks = [partial(self._measure, *each) for each in zip(names, as_sets, strict=True)]
-        measured = run_tasks(tasks, None, partial(progress, f"Comparing {self.first.letter} with {self.second.letter}"))
+        done = partial(progress, f"Comparing {self.first.letter} with {self.second.letter}")
+        size = sum(record.size for name in names for record in self.first.records[name])
+        measured = run_tasks(tasks, None, done) if size > _WORTH_THREADS * len(tasks) else [task() for task in tasks]
         for name, found, as_set in zip(names, measured, as_sets, strict=True):
             self.tensors[name] = tensor = self._judge(name, found, limits, as_set)
             if tensor.status == "agrees" and not self._step(name):
