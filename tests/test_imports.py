@@ -91,3 +91,9 @@ def test_help_imports_nothing_heavy():
 
 def test_every_public_name_exists():
     assert all(callable(getattr(layerdiff, name)) for name in layerdiff.__all__)
+
+
+def test_history_needs_no_numpy(tmp_path):
+    layerdiff.diff(*[{"logits": np.ones((2, 4))}] * 2, report=tmp_path / "report.json")
+    done = run_without(["numpy"], "history", tmp_path / "report.json")
+    assert done.returncode == 0, done.stderr

@@ -17,7 +17,7 @@ from layerdiff.analysis.recorded_run import name_inputs, recorded_run
 from layerdiff.dialects import translate
 from layerdiff.errors import InputError
 from layerdiff.finding import Basis
-from layerdiff.graph.node import layer_of
+from layerdiff.graph.names import layer_of
 from layerdiff.graph.plan import Changes
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model

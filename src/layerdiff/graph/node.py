@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 
+from layerdiff.graph.names import layer_of, role_of
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
 from layerdiff.numerics.rounding import Rounding
@@ -76,15 +77,6 @@ class Node:
     @cached_property
     def role(self) -> str:
         return role_of(self.name)
-
-
-def layer_of(name: str) -> int | None:
-    return int(name.split(".")[1]) if name.startswith("layers.") else None
-
-
-def role_of(name: str) -> str:
-    """A node's name without its layer."""
-    return name.split(".", 2)[2] if name.startswith("layers.") else name
 
 
 class Graph:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from layerdiff.finding import Cause, Extent, Finding
-from layerdiff.graph.node import layer_of
+from layerdiff.graph.names import layer_of
 from layerdiff.report.text import shortened
 
 

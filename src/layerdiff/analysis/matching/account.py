@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from layerdiff.analysis.binding import Binding
 from layerdiff.analysis.matching.series import Stray
 from layerdiff.finding import Finding, Pairing
-from layerdiff.graph.node import role_of
+from layerdiff.graph.names import role_of
 from layerdiff.report.pairing import GROUNDS
 from layerdiff.report.text import counted, shortened
 from layerdiff.trace.renaming import FUSED, NameMap

@@ -12,7 +12,7 @@ from layerdiff.analysis.causes.investigation import Investigation
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.matching.leftovers import BY_PRODUCT, Leftover
 from layerdiff.analysis.replay import Replay
-from layerdiff.graph.node import layer_of
+from layerdiff.graph.names import layer_of
 from layerdiff.models.model import Model
 
 _MISNAMED_ERROR = 0.02

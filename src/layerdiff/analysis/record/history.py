@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from layerdiff.analysis.record.baseline import follow
 from layerdiff.analysis.record.sightings import Sighting, same_fault
 from layerdiff.finding import NodeResult, Report
-from layerdiff.graph.node import role_of
+from layerdiff.graph.names import role_of
 from layerdiff.report.history import Cleared, History, Step
 from layerdiff.report.text import counted, figure
 

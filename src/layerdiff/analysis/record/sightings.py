@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from layerdiff.finding import Cause, Finding, Report
-from layerdiff.graph.node import role_of
+from layerdiff.graph.names import role_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from layerdiff.finding import NodeResult, Report
-from layerdiff.graph.node import layer_of, role_of
+from layerdiff.graph.names import layer_of, role_of
 from layerdiff.report.text import figure
 
 SHADES = {"≤ 3": 3, "≤ 10": 10, "≤ 100": 100, "≤ 1,000": 1e3, "≤ 10,000": 1e4, "more": math.inf}
