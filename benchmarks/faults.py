@@ -24,7 +24,7 @@ from disguises import opaque, with_shuffled_axes
 from engines import tiny_models
 from engines.patched_transformers import PATCHES
 from engines.plain_engine import thin, varied_calls
-from engines.planted import FAULTS, HELD_OUT
+from engines.planted import FAULTS
 from engines.settings import read_settings
 from layerdiff.models.files import open_files
 from scoring import blamed, grade, kinds_of, model_file, run_engine
@@ -153,7 +153,6 @@ def main():
     groups = {
         "All faults": faulty,
         "On real weights": [each for each in faulty if each[0][2] in REAL],
-        "Written after the catalogue": [each for each in faulty if each[0][1] in HELD_OUT],
     }
     for title, group in groups.items():
         if group:

@@ -7,16 +7,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from engines.plain_engine import thin, varied_calls
 from engines.planted import FAULTS, ORCH_FAULTS, ORCH_FAULTS_WITH_DOWN_WEIGHT
+from layerdiff import read_trace
+from layerdiff.analysis.binding import bind
 from layerdiff.analysis.causes.candidates import list_suspects
+from layerdiff.analysis.causes.depth import layer_shares
 from layerdiff.analysis.causes.suspect import DECODE, changes_of
+from layerdiff.analysis.causes.trial import Deadline, Trial
 from layerdiff.analysis.judge import Yardstick, compare, tally
+from layerdiff.analysis.replay import Replay
 from layerdiff.faults import definition
 from layerdiff.faults.catalogue import list_faults
 from layerdiff.faults.definition import Evidence, Site
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.run import Run
 from layerdiff.models.model import load_model
+from layerdiff.numerics.precision import Precision
 from scoring import blamed, check, grade, kinds_of, model_file, reproduced, run_engine
 
 MODELS = ("qwen3", "qwen2", "gpt2", "llama", "llama3", "mistral", "overflowing")
@@ -25,7 +32,6 @@ UNNAMED = {
     "cache_not_written_in_decode": "the slots hold leftovers, which nothing can reproduce",
     "last_value_row_not_written_in_layer_2": "the same",
     "value_cache_read_one_row_early": "the same",
-    "layers_2_and_3_share_a_cache": "it reads a later layer's rows, which an acyclic graph cannot",
     "left_padding_attended": "the padding's keys are not in the trace",
     "softmax_without_maximum": "its exponentials overflow at a threshold that the last bit decides",
 }
@@ -57,6 +63,51 @@ def test_sparse_traces(tiny_model, name, density):
     report = check(*planted(tiny_model, name), density)
     assert grade(report, kinds_of(FAULTS[name])) == "named", str(report)
     assert len(report.findings) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "density"),
+    [
+        ("all_layers_share_a_cache", "layers"),
+        ("decode_position_seven_ahead", "layers"),
+        ("decode_reads_cache_of_layer_0", "last_token"),
+        ("diagonal_tiles_not_masked", "layers"),
+        ("gated_product_clamped", "layers"),
+        ("head_norms_skipped", "layers"),
+        ("last_logits_unwritten", "logits"),
+        ("layer_2_norms_before_pending_add", "logits"),
+        ("rope_neighbours_in_layer_1", "cut"),
+    ],
+)
+def test_named_with_no_solver_to_read_it_off(tiny_model, name, density):
+    report = check(*planted(tiny_model, name), density)
+    assert grade(report, kinds_of(FAULTS[name])) == "named", str(report)
+    assert len(report.findings) == 1
+
+
+def test_a_late_fault_behind_one_that_spoils_every_token(tiny_model):
+    faults = [FAULTS[name] for name in ("sigmoid_for_silu", "positions_stop_at_47")]
+    report = check(run_engine(tiny_model("llama"), *faults), tiny_model("llama"), "layers")
+    assert {cause.id for cause in reproduced(report)} == {"activation.other", "position.limit"}
+
+
+def test_one_number_is_not_fitted_call_by_call(tiny_model):
+    dump = run_engine(tiny_model("llama"), calls=varied_calls(512, lengths=(20, 12)))
+    trace = {name: dump[name] for name in ("tokens", "steps", "layers.1.ffn_act", "layers.1.ffn_out")}
+    trace["layers.1.ffn_out"] *= np.where(trace["steps"], 0.83, 0.61).astype(np.float32)[:, None]
+    report = check(trace, tiny_model("llama"))
+    assert blamed(report) == {"layers.1.ffn_out"}
+    assert len(reproduced(report)) == 0, str(report)
+
+
+@pytest.mark.parametrize(("name", "layer"), [("relu_in_layer_1", 1), ("feed_forward_not_added_in_layer_2", 2)])
+def test_the_logits_lean_towards_the_faulty_layer(tiny_model, name, layer):
+    dump, folder = planted(tiny_model, name)
+    model, rows = load_model(folder), np.arange(8)
+    binding = bind(read_trace(thin(dump, "logits")), model)
+    replay = Replay(model.graph, model.store, binding.run, binding.observed, Precision())
+    trial = Trial(replay, "logits", rows, replay.region("logits"), Deadline.after(np.inf))
+    assert next(iter(layer_shares(trial, (), [0, 1, 2, 3]))) == layer
 
 
 def test_one_fault_in_every_layer_is_one_finding(tiny_model):
@@ -218,7 +269,11 @@ def test_any_two_faults_can_be_stacked_on_one_node(tiny_model, name):
     graph, generator = model.graph, random.Random(0)
     nodes = [node for node in graph if node.layer in (1, None)]
     unused = np.zeros((0, 0))
-    elsewhere = Evidence(graph["layers.0.out"], run.positions, unused, unused, unused, unused, None, None)
+
+    def value(name):
+        return np.ones((len(run), graph[name].width), np.float32)
+
+    elsewhere = Evidence(graph["layers.0.out"], run.positions, unused, unused, unused, unused, value, None)
     site = Site(nodes[0], nodes[0].operation, graph, model.store, run, [16], 0.01, elsewhere)
     suspects = list_suspects(site, nodes, graph)
     for role in {node.role for node in nodes}:

@@ -116,8 +116,8 @@ class Site(Generic[OperationT]):
 
     @property
     def own(self) -> Evidence | None:
-        """The evidence, if it is this node's whole output."""
-        evidence = self.evidence
+        """The evidence, if it is this node's whole output, and an engine's."""
+        evidence = None if self.simulated else self.evidence
         if evidence is None or evidence.node.name != self.node.name or evidence.observed.shape[1] < self.node.width:
             return None
         return evidence

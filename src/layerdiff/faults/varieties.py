@@ -102,6 +102,14 @@ class OddRope(Rope):
     """Cosine and sine have changed places."""
     in_place: bool = False
     """The second member reads the first one's result."""
+    heads_as_positions: int = 0
+    """If set, the number of heads, each of which turns as if its index were its position."""
+
+    def angles(self, context: Context) -> Array:
+        if not self.heads_as_positions:
+            return super().angles(context)
+        angles: Array = np.arange(self.heads_as_positions)[:, None] * self.frequencies
+        return angles[None, None]
 
     def apply(self, context: Context, *inputs: Array) -> Array:
         tables = np.zeros((2, *(angles := self.angles(context)).shape[:-1], self.head_size), np.float32)

@@ -4,8 +4,8 @@ Roles hold for input like `varied_calls`: 64 tokens or more, in a prefill, a sec
 """
 
 from engines.planted import (
+    blind,
     caches,
-    held_out,
     kernels,
     llama_orch,
     masks,
@@ -16,17 +16,15 @@ from engines.planted import (
     weights,
 )
 from engines.planted.fault import FAULTS, Fault
-from engines.planted.held_out import HELD_OUT
 from engines.planted.llama_orch import ORCH_FAULTS, ORCH_FAULTS_WITH_DOWN_WEIGHT
 
 __all__ = [
     "FAULTS",
-    "HELD_OUT",
     "ORCH_FAULTS",
     "ORCH_FAULTS_WITH_DOWN_WEIGHT",
     "Fault",
+    "blind",
     "caches",
-    "held_out",
     "kernels",
     "llama_orch",
     "masks",

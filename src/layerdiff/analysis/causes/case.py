@@ -11,7 +11,7 @@ from layerdiff.analysis.causes.suspect import State, Suspect
 from layerdiff.analysis.causes.trial import Deadline, Trial, column_limit, row_squares
 from layerdiff.analysis.judge import LINE_LIMIT, Comparison, compare, tally, whole_limit
 from layerdiff.analysis.replay import Replay
-from layerdiff.faults.definition import Evidence, Site
+from layerdiff.faults.definition import Evidence, Fault, Site
 from layerdiff.graph.attention import Cache
 from layerdiff.graph.node import Graph
 from layerdiff.graph.operations import Add
@@ -21,6 +21,7 @@ from layerdiff.numerics.formats import Array
 
 _WIDE_ROWS = 96
 _CONFIRMING_SAMPLES = 5
+_JUMP = 3.0
 _FAINT = 8.0  # in units of noise; below this, a few rows cannot rank suspects
 
 
@@ -36,6 +37,8 @@ class Case:
     deadline: Deadline
     simulated: bool = False
     """Its trace was made from a known fault."""
+    faults: Sequence[Fault] = ()
+    """Those to try, if not all."""
     given: State = ()
     """The faults that the target's result already allows for."""
     _screens: dict[int, Trial] = field(default_factory=dict, init=False)
@@ -54,8 +57,18 @@ class Case:
         return len({self.model[name].role for name in self.focus}) < len(self.focus)
 
     @cached_property
+    def wrong(self) -> Array:
+        """A mask over the captured rows. A few faint ones before a jump in the error are chance, and no onset."""
+        wrong, ratios = self.failure.bad_rows, self.failure.row_ratios
+        index, largest = np.arange(1, len(wrong)), np.maximum.accumulate(ratios)[:-1]
+        quiet = (largest < LINE_LIMIT) & (np.cumsum(wrong)[:-1] < index / 4)
+        jumps = index[quiet & wrong[1:] & (ratios[1:] > _JUMP * largest)]
+        mask: Array = wrong & (np.arange(len(wrong)) >= jumps.max(initial=0))
+        return mask
+
+    @cached_property
     def bad_rows(self) -> Array:
-        rows: Array = self.replay.observed[self.target].rows[self.failure.bad_rows]
+        rows: Array = self.replay.observed[self.target].rows[self.wrong]
         return rows
 
     @cached_property
@@ -65,8 +78,8 @@ class Case:
     @cached_property
     def sudden(self) -> bool:
         """Whether the error starts at full size, after rows that agree."""
-        first, ratios = int(self.failure.bad_rows.argmax()), self.failure.row_ratios
-        return first > 0 and self.bad_rows[0] > 2 and bool(ratios[first] > 5 * max(ratios[:first].max(), 0.5))
+        first, ratios = int(self.wrong.argmax()), self.failure.row_ratios
+        return first > 0 and self.bad_rows[0] > 2 and bool(ratios[first] > max(_JUMP * ratios[:first].max(), 2.5))
 
     @cached_property
     def onsets(self) -> list[int]:
@@ -130,7 +143,7 @@ class Case:
         """A few wrong rows. In a deep region they are the first, since every row before them costs as much."""
         if start in self._screens:
             return self._screens[start]
-        ratios = self.failure.row_ratios[self.failure.bad_rows]
+        ratios = self.failure.row_ratios[self.wrong]
         count = 6 if np.median(ratios) > _FAINT else 12 if self.deep else 24
         if self.deep:
             rows = self.bad_rows[self.bad_rows < self.bad_rows[0] + count]
@@ -152,8 +165,8 @@ class Case:
         wrong = channels.reshape(node.heads, -1).any(axis=1)
         return () if wrong.all() else tuple(np.flatnonzero(wrong).tolist())
 
-    def suspects(self, state: State) -> list[Suspect]:
-        """What could explain the error that is left under `state`."""
+    def suspects(self, state: State, only: Sequence[Fault] = ()) -> list[Suspect]:
+        """What could explain the error that is left under `state`: any of the case's faults, or `only` these."""
         node, replay = self.model[self.target], self.replay
         evidence = None if self.deep else self._evidence(state)
         site = Site(
@@ -167,7 +180,7 @@ class Case:
             evidence,
             self.simulated,
         )
-        return list_suspects(site, [self.model[name] for name in self.focus], replay.graph)
+        return list_suspects(site, [self.model[name] for name in self.focus], replay.graph, only or self.faults)
 
     def measure(self, state: State) -> Comparison:
         """Judge the target's wide rows as if the model had these faults."""

@@ -9,9 +9,15 @@ from dataclasses import replace
 from layerdiff.analysis.causes.case import Case
 from layerdiff.analysis.causes.suspect import State
 from layerdiff.analysis.observation import Observation
+from layerdiff.faults.catalogue import list_faults
+from layerdiff.faults.definition import Fault
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.numerics.formats import FLOAT32
 from layerdiff.numerics.precision import Precision
+
+_OF_WEIGHTS = ("weight_layout", "weight_source", "dequantization")
+_MOVING_VALUES = (*_OF_WEIGHTS, "kernel", "head_mapping", "wiring")
+"""The kinds that a scrambled weight can imitate."""
 
 
 def one_layer_case(case: Case, others: State, state: State) -> Case | None:
@@ -36,8 +42,14 @@ def one_layer_case(case: Case, others: State, state: State) -> Case | None:
     replay = replace(replay, observed=observed, precision=Precision())
     target = names[-1]
     results = replay.judge([target])
-    return (
-        Case(replay, case.model, target, results, replay.region(target), case.deadline, simulated=True)
-        if results[target].fails
-        else None
-    )
+    if not results[target].fails:
+        return None
+    moves_values = any(each.fault.kind in _MOVING_VALUES for each in state)
+    faults = [each for each in list_faults() if moves_values or not _scrambles_weights(each)]
+    return Case(replay, case.model, target, results, replay.region(target), case.deadline, True, faults)
+
+
+def _scrambles_weights(fault: Fault) -> bool:
+    """These are the dearest to try. Rows permuted by head are spared, as they look like RoPE's other pairing."""
+    spared = ("weight_layout.permuted_by_head", "weight_source.zeros")
+    return fault.kind in _OF_WEIGHTS and fault.id not in spared

@@ -22,7 +22,7 @@ _FINALISTS = 8
 _MOST_LOOKALIKES = 12
 _MOST_TWINS = 3
 _LIKELY_LAYERS = 4
-_CLEAR_SHARE = 0.2
+_CLEAR_SHARE = 2.5  # times an even one
 _IN_SOME_HEADS = 0.5  # the least alignment of a fault that is right but for its heads
 _GAIN = 0.25  # the least drop in loss that is worth building on
 _BEYOND_CHANCE = 1000.0  # a wrong cause does not lower the mean square by this factor
@@ -73,7 +73,8 @@ class Search:
         yield self._descend((), 0)
         # A fault of one layer can look nothing like the same fault in all.
         shares = self._layer_shares(())
-        layers, clear = list(shares), sum(share > _CLEAR_SHARE for share in shares.values())
+        layers = list(shares)
+        clear = sum(shares[layer] > min(_CLEAR_SHARE / len(layers), 0.4) for layer in layers[:2])
         common = [each for each in self._all(()) if not each.rare]
         yield from (self._in_layer(layer, common) for layer in layers[:clear])
         yield self._descend((), 1)
@@ -115,7 +116,9 @@ class Search:
         small = one_layer_case(case, others, state)
         alike = [score.suspect for score in Search(small)._choose((), 2) if not score.suspect.tailored] if small else []
         alike = [each for index, each in enumerate(alike) if sum(one.fault is each.fault for one in alike[:index]) < 3]
-        alike = [replace(each, layers=state[0].layers) for each in alike[:_MOST_LOOKALIKES]]
+        layers = {case.model[name].layer for name in case.wide.changes(state)}
+        scope = state[0].layers if layers.issuperset(case.layers) or layers == {None} else frozenset(layers)
+        alike = [replace(each, layers=scope) for each in alike[:_MOST_LOOKALIKES]]
         scores = rank(case.wide, others, alike, fitted=True)
         base, least = self._loss(others), self._loss((*others, *state))
         near = [tidy(case.wide, others, each.suspect) for each in scores if each.loss < (base + least) / 2]
@@ -135,10 +138,10 @@ class Search:
         """The faults found elsewhere that help here too, tried on every operation that can have them."""
         if not hints:
             return ()
-        pool = []
+        pool, here = [], self.case.suspects((), list({hint.fault.id: hint.fault for hint in hints}.values()))
         for hint in hints:
             pool.append(replace(hint, layers=None))
-            for suspect in self._all(()):
+            for suspect in here:
                 same = (
                     suspect.at(hint.value)
                     if hint.family and suspect.family and suspect.family.name == hint.family.name
@@ -187,7 +190,13 @@ class Search:
 
     def _all(self, state: State) -> list[Suspect]:
         if state not in self._suspects:
-            self._suspects[state] = self._left(state).suspects(state)
+            # One number fitted twice, in two scopes, can follow almost any error.
+            fitted = [each for each in state if each.family]
+            self._suspects[state] = [
+                each
+                for each in self._left(state).suspects(state)
+                if not any(each.fault is one.fault and each.edits.keys() & one.edits.keys() for one in fitted)
+            ]
         return self._suspects[state]
 
     def _left(self, state: State) -> Case:
@@ -251,7 +260,10 @@ class Search:
                 if each.loss < score.loss - 0.03:
                     score = each
             result.append(score)
-        least = min(score.loss for score in result)
+        if case.deep:  # fitting is dear there, and a true fault gains far more on the wrong rows
+            enough = self._loss(state) - _GAIN * np.isin(case.wide.rows, self._left(state).bad_rows).mean()
+            result = [score for score in result if score.loss < enough]
+        least = min((score.loss for score in result), default=0)
         tidied = [
             tidy(case.wide, state, each.suspect) if each.loss < least + max(1, least) else each.suspect
             for each in result

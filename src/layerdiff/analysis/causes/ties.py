@@ -106,16 +106,18 @@ def _weigh(case: Case, others: State, rivals: list[Suspect], witnesses: Sequence
         else:
             standing.append(index)
     first, *tied = (fitting[index] for index in sorted(standing))
-    forms = [
-        each
+    forms = {
+        (each.key, *each.edits): each
         for each in fitting
         if each.fault is first.fault
         and not each.rare
         and each.restrictions == first.restrictions
         and (each.edits.keys().isdisjoint(first.edits) or (not each.family and each.key != first.key))
-    ][:2]
-    unsettled = [first, *(tied or forms)]
-    return Explanation(first, tied, merged, forms, _telling_node(trial, others, unsettled) if unsettled[1:] else None)
+    }
+    other_forms = list(forms.values())[:2]
+    unsettled = tied or other_forms
+    settle_at = _telling_node(trial, others, [first, *unsettled]) if unsettled else None
+    return Explanation(first, tied, merged, other_forms, settle_at)
 
 
 def _precedence(suspect: Suspect) -> tuple[bool, bool]:

@@ -5,16 +5,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
-from layerdiff.faults.edits import (
-    before,
-    chain,
-    change,
-)
+from layerdiff.faults.edits import before, chain, change
 from layerdiff.graph.operations import ACTIVATIONS, Activation
 from layerdiff.numerics.formats import Array
 
 _FOREIGN: dict[str, Callable[[Array], Array]] = {
     "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "x × hard_sigmoid": lambda x: x * np.clip(x / 5 + 0.5, 0, 1),
     "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
     "softplus": lambda x: np.logaddexp(0, x),
     "leaky_relu": lambda x: np.maximum(x, x / 100),
@@ -54,7 +51,6 @@ def _other(site: Site[Activation]) -> Iterator[Variant]:
     in_experts=True,
 )
 def _shape(site: Site[Activation]) -> Iterator[Family]:
-
     def swish(slope: float) -> Edit:
         return _using(lambda x: x / (1 + np.exp(-slope * x)))
 

@@ -7,12 +7,13 @@ from functools import partial
 import numpy as np
 
 from layerdiff.faults.definition import Edit, Site, Variant, fault
-from layerdiff.faults.edits import Wrapped, after, by_call, change, moving_rows, relative, rewire
+from layerdiff.faults.edits import Wrapped, after, around, by_call, change, moving_rows, relative, rewire
 from layerdiff.faults.solvers import match_rows
 from layerdiff.faults.wording import moves
 from layerdiff.graph.attention import Cache, Mix, Scores, Softmax, Visibility
 from layerdiff.graph.node import Context, Node, Operation
 from layerdiff.graph.operations import Positions
+from layerdiff.graph.rope import Rope
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
 
@@ -203,6 +204,63 @@ def _past_from(find: Callable[[Node], Node | None]) -> Edit:
         return source and replace(node, operation=operation, inputs=(*node.inputs, source.name))
 
     return edit
+
+
+@fault(
+    "cache.shared",
+    (Scores, Mix),
+    does="Layers share a cache, so the rows of earlier calls are a later layer's",
+    needs=_NEEDS,
+    fix="add the layer's offset wherever the cache is written and read",
+)
+def _shared(site: Site[Operation]) -> Iterator[Variant]:
+    graph, evidence = site.graph, site.evidence
+    if evidence is None or not site.onsets or not site.run.calls.any():
+        return
+
+    def edit(step: int, node: Node) -> Node | None:
+        layer, cache = node.layer or 0, graph[graph[node.name].inputs[1]]
+        later = graph.sibling(cache, cache.role, min(step, graph.layers - 1 - layer))
+        if later is None or later is cache or later.width != cache.width:
+            return None
+
+        def read(inner: Operation, context: Context, *inputs: Array) -> Array:
+            # A graph has no cycles, so the later layer's rows come from the trace.
+            stored = context.rounding.at("output", evidence.value(later.name)[None, : context.keys])
+            return read_past_from_last(inner, context, *inputs, context.rounding.at("cache", stored))
+
+        return around(read)(node)
+
+    for form, step in {"the last layer's": graph.layers, "the next layer's": 1}.items():
+        yield Variant(partial(edit, step), form, {"form": form}, rare=True)
+
+
+@fault(
+    "cache.rotated_again",
+    Scores,
+    does="RoPE is applied to keys that are already in the cache",
+    needs=_NEEDS,
+    fix="rotate only this call's keys, before they join the cached ones",
+)
+def _rotated_again(site: Site[Scores]) -> Iterator[Variant]:
+    def edit(most: float, node: Node) -> Node | None:
+        source = site.graph.sibling(node, "k_rope")
+        if source is None or not isinstance(rope := source.operation.core, Rope):
+            return None
+
+        def read(inner: Operation, context: Context, queries: Array, keys: Array, *rest: Array) -> Array:
+            run, parts = context.run, []
+            for call in np.unique(run.calls[context.rows]):
+                turns, rows = (call - run.calls).clip(0, most) * run.positions, run.calls[context.rows] == call
+                again = replace(rope, positions=partial(lambda turns, run: turns, turns))
+                seen = again.apply(replace(context, rows=np.arange(context.keys)), keys)
+                parts.append(inner.apply(replace(context, rows=context.rows[rows]), queries[:, rows], seen, *rest))
+            return np.concatenate(parts, axis=1)
+
+        return around(read)(node)
+
+    for form, most in {"as they are read": 1, "once more in every call": np.inf}.items() if site.onsets else ():
+        yield Variant(partial(edit, most), form, {"form": form}, rare=True)
 
 
 @fault(

@@ -19,9 +19,9 @@ from layerdiff.faults.edits import (
     with_extra,
 )
 from layerdiff.faults.solvers import match_columns, match_rows, term_factors
-from layerdiff.faults.varieties import OddNorm, OddRope, OddSoftmax
+from layerdiff.faults.varieties import OddNorm, OddRope
 from layerdiff.faults.wording import counted, moves, ranges
-from layerdiff.graph.attention import Attending, Cache, Mix, Scores, Softmax
+from layerdiff.graph.attention import Attending, Cache, Mix, Scores
 from layerdiff.graph.node import Context, Node, Operation
 from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm, Positions
 from layerdiff.graph.rope import Rope
@@ -251,56 +251,3 @@ def _output_order(site: Site[Operation]) -> Iterator[Variant]:
 )
 def _in_place(site: Site[Rope]) -> Iterator[Variant]:
     yield Variant(change(OddRope, in_place=True))
-
-
-@fault(
-    "kernel.softmax_tiles",
-    Softmax,
-    does="The softmax does not combine its tiles of keys correctly",
-    needs="one maximum and one sum over all keys",
-    fix="rescale earlier tiles when the running maximum changes, and divide once",
-)
-def _softmax_tiles(site: Site[Softmax]) -> Iterator[Variant]:
-    def tiled(tile: int, form: str, scores: Array) -> Array:
-        keys = scores.shape[-1]
-        padded = np.pad(scores, [(0, 0)] * 3 + [(0, -keys % tile)], constant_values=-np.inf)
-        tiles = padded.reshape(*scores.shape[:-1], -1, tile)
-        largest = tiles.max(axis=-1, keepdims=True).clip(-1e30)
-        weights = np.exp(tiles - (np.maximum.accumulate(largest, axis=-2) if form == "no rescaling" else largest))
-        total = weights.sum(axis=-1 if form == "a sum for each tile" else (-1, -2), keepdims=True)
-        result: Array = (weights / total.clip(1e-30)).reshape(padded.shape)[..., :keys]
-        return result
-
-    def short_sum(keys: int, scores: Array) -> Array:
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        result: Array = weights / weights[..., :keys].sum(axis=-1, keepdims=True)
-        return result
-
-    for tile in site.onsets:
-        edit = change(OddSoftmax, form=partial(short_sum, tile))
-        yield Variant(edit, f"its sum covers only the first {tile} keys", {"keys": tile}, rare=True)
-        for form in ("a sum for each tile", "a maximum for each tile", "no rescaling"):
-            edit = change(OddSoftmax, form=partial(tiled, tile, form))
-            yield Variant(edit, f"{form}, with tiles of {tile}", {"tile": tile, "form": form}, rare=True)
-
-
-@fault(
-    "kernel.stale_accumulator",
-    Mix,
-    does="Fused attention does not rescale its output when a later tile of keys raises the maximum",
-    needs="earlier tiles scaled by exp(old maximum − new maximum)",
-    fix="rescale the accumulator along with the running sum",
-)
-def _stale_accumulator(site: Site[Mix]) -> Iterator[Variant]:
-    def unscaled(tile: int, probabilities: Array) -> Array:
-        by_key = probabilities.reshape(*probabilities.shape[:2], site.node.heads, -1)
-        keys = by_key.shape[-1]
-        running = np.maximum.accumulate(by_key, axis=-1)
-        result: Array = (
-            by_key * running[..., -1:] / running[..., (np.arange(keys) | tile - 1).clip(max=keys - 1)].clip(1e-30)
-        )
-        return result.reshape(probabilities.shape)
-
-    for tile in (8, 16, 32, 64, 128) if site.onsets else ():
-        if tile <= site.onsets[0]:
-            yield Variant(before(0, partial(unscaled, tile)), f"with tiles of {tile}", {"tile": tile}, rare=True)

@@ -43,6 +43,9 @@ def _skipped(site: Site[Operation]) -> Iterator[Variant]:
         if len(node.inputs) > 1:
             yield Variant(before(1, np.ones_like), "the product with the up projection", {"what": "product"})
     elif isinstance(operation, Add):
+        other = "out" if node.role == "attn_residual" else "attn_residual"
+        if site.own is None:
+            yield Variant(before(1, zeros), "the whole layer", {"what": "layer"}, partner=other)
         yield Variant(before(0, zeros), "the residual stream is not added", {"what": "residual"})
         yield Variant(before(1, zeros), "the branch is not added", {"what": "branch"})
     elif isinstance(operation, Embed) and operation.position_table:
@@ -99,14 +102,14 @@ def _clamp(site: Site[Operation]) -> Iterator[Variant | Family]:
     needs=_NEEDS,
     fix="use sinks only for models that have them",
 )
-def _sink(site: Site[Softmax]) -> Iterator[Variant]:
-    def plus_one(scores: Array) -> Array:
+def _sink(site: Site[Softmax]) -> Iterator[Variant | Family]:
+    def plus(term: float, scores: Array) -> Array:
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        result: Array = weights / (1 + weights.sum(axis=-1, keepdims=True))
+        result: Array = weights / (np.float32(term) + weights.sum(axis=-1, keepdims=True))
         return result
 
     yield Variant(change(OddSoftmax, sink=1.0), "a score of 0", {"score": 0})
-    yield Variant(change(OddSoftmax, form=plus_one), "1, after the maximum is taken off", rare=True)
+    yield Family("term", lambda term: change(OddSoftmax, form=partial(plus, term)), (1e-6, 0.01, 1), rare=True)
 
 
 @fault(

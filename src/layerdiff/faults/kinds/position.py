@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from layerdiff.faults.definition import Site, Variant, fault
+from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
 from layerdiff.faults.edits import change
 from layerdiff.faults.solvers import fit_positions, pair_turns
+from layerdiff.faults.varieties import OddRope
 from layerdiff.faults.wording import moves
 from layerdiff.graph.operations import Embed, Positions
 from layerdiff.graph.rope import Rope
@@ -28,9 +29,12 @@ def _moved(
 
 
 @fault("position.offset", _ON, does="Positions are shifted", needs=_NEEDS, fix=_FIX)
-def _offset(site: Site[Rope | Embed]) -> Iterator[Variant]:
-    def shifted(offset: int, run: Run) -> Array:
+def _offset(site: Site[Rope | Embed]) -> Iterator[Variant | Family]:
+    def shifted(offset: float, run: Run) -> Array:
         return run.positions + offset
+
+    def shifted_by(sign: int, distance: float) -> Edit:
+        return change(positions=partial(shifted, sign * distance))
 
     usual = {1, -1, 2}
     found = _read_positions(site)
@@ -39,6 +43,9 @@ def _offset(site: Site[Rope | Embed]) -> Iterator[Variant]:
     )
     for offset in usual | {-2} | (offsets - {0} if len(offsets) <= 2 else set()):
         yield from _moved(site, partial(shifted, offset), f"by {offset:+}", offset == -2, offset=offset)
+    if isinstance(site.operation, Rope) and not site.own and site.onsets:  # slow pairs lead the fit to any offset
+        for sign, name in {1: "ahead by", -1: "behind by"}.items():
+            yield Family(name, partial(shifted_by, sign), (3, 6, 10, 16, 32, 64), rare=True)
 
 
 @fault(
@@ -91,6 +98,17 @@ def _limit(site: Site[Rope | Embed]) -> Iterator[Variant]:
     for onset in site.onsets:
         yield from _moved(site, partial(stuck, onset - 1), f"stuck at {onset - 1}", last=onset - 1)
         yield from _moved(site, partial(wrapped, onset), f"back to 0 at {onset}", period=onset)
+
+
+@fault(
+    "position.head_axis",
+    Rope,
+    does="RoPE takes each head's index for the position",
+    needs=_NEEDS,
+    fix="broadcast the cosine and sine tables over the heads; the axes of tokens and heads have changed places",
+)
+def _head_axis(site: Site[Rope]) -> Iterator[Variant]:
+    yield Variant(lambda node: change(OddRope, heads_as_positions=node.heads)(node), rare=True)
 
 
 @fault("position.other", _ON, does="Tokens get other positions", needs=_NEEDS, fix=_FIX)

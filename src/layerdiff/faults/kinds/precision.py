@@ -90,7 +90,7 @@ def _rope_angles(site: Site[Rope]) -> Iterator[Variant]:
 )
 def _running_sum(site: Site[Linear]) -> Iterator[Variant]:
     # Its errors look like no other fault's, and it takes a step for each term of the product.
-    if site.own and site.node.role != "logits" and not site.simulated:
+    if site.own and site.node.role != "logits":
         for each in (each for each in (FLOAT16, BFLOAT16) if each.spread < site.error < 100 * each.spread):
             for tile, parts in product((1, 8, 16, 32, 64), (False, True)):
                 edit = change(TiledLinear, tile=tile, sum_format=each, rounds_parts=parts)

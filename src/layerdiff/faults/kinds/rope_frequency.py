@@ -45,6 +45,19 @@ def _base(site: Site[Rope]) -> Iterator[Family]:
 
 
 @fault(
+    "rope_frequency.exponent",
+    Rope,
+    does="RoPE's frequencies have the wrong exponent",
+    needs="frequency base^(−2i/size) for pair i",
+    fix="divide in floating point, and negate the exponent",
+)
+def _exponent(site: Site[Rope]) -> Iterator[Variant]:
+    forms = {"0, as integer division makes it": 1.0, "it is not negated": 1 / site.operation.base}
+    for form, base in forms.items():
+        yield Variant(_rescaled(base=base), form, {"form": form}, rare=True)
+
+
+@fault(
     "rope_frequency.scaling_ignored",
     Rope,
     does="RoPE ignores the model's frequency scaling",

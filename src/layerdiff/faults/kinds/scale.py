@@ -6,14 +6,9 @@ from functools import partial
 import numpy as np
 
 from layerdiff.faults.definition import Edit, Family, Site, Variant, fault
-from layerdiff.faults.edits import (
-    after,
-    before,
-    change,
-    view,
-)
+from layerdiff.faults.edits import after, around, before, change, view
 from layerdiff.graph.attention import Scores, Softmax
-from layerdiff.graph.node import Graph, Node, Operation
+from layerdiff.graph.node import Context, Graph, Node, Operation
 from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm
 from layerdiff.graph.rope import Rope
 from layerdiff.numerics.formats import Array
@@ -124,6 +119,21 @@ def _input(site: Site[Operation]) -> Iterator[Family]:
         yield Family(
             "factor", lambda value: before(0, _times(value)), (1 / 8, 0.7, 1.4, 8), 1.0, _known_factors(site.graph)
         )
+
+
+@fault(
+    "scale.by_length",
+    Scores,
+    does="Scores are divided by the root of the number of keys",
+    needs="the scale that the config gives",
+    fix="take the head size from the last axis of the keys",
+)
+def _by_length(site: Site[Scores]) -> Iterator[Variant]:
+    def compute(inner: Operation, context: Context, queries: Array, *rest: Array) -> Array:
+        factors = context.run.call_stop[context.rows, None] ** -0.5 / site.operation.scale
+        return inner.apply(context, queries * factors.astype(np.float32), *rest)
+
+    yield Variant(around(compute), rare=True)
 
 
 @fault(

@@ -50,20 +50,29 @@ def _input(site: Site[Operation]) -> Iterator[Variant]:
 @fault(
     "wiring.gate_and_up",
     (Activation, Experts),
-    does="The activation is applied to the wrong branch",
+    does="The gate and up projections are combined wrongly",
     needs="activation(gate) × up",
-    fix="apply the activation to the gate projection alone",
+    fix="apply the activation to the gate projection alone, then multiply",
 )
 def _gate_and_up(site: Site[Activation | Experts]) -> Iterator[Variant]:
     def on_product(inner: Operation, context: Context, gate: Array, up: Array, *rest: Array) -> Array:
         return inner.apply(context, gate * up, np.ones_like(up), *rest)
 
+    def on_both(inner: Operation, context: Context, gate: Array, up: Array, *rest: Array) -> Array:
+        return inner.apply(context, gate, inner.core.apply(context, up), *rest)
+
+    def added(inner: Operation, context: Context, gate: Array, up: Array, *rest: Array) -> Array:
+        total: Array = inner.apply(context, gate, np.ones_like(up), *rest) + up
+        return total
+
     if isinstance(site.operation, Experts):
         swapped = each_expert(lambda expert: replace(expert, gate=expert.up, up=expert.gate))
-        yield Variant(swapped, "to the up projection of each expert, as when their weights change places")
+        yield Variant(swapped, "each expert activates its up projection, as when the two weights change places")
     elif len(site.node.inputs) == 2:
-        yield Variant(lambda node: replace(node, inputs=node.inputs[::-1]), "to the up projection")
-        yield Variant(around(on_product), "to the product", {"on": "product"}, rare=True)
+        yield Variant(lambda node: replace(node, inputs=node.inputs[::-1]), "the up projection is activated")
+        forms = {"their product is activated": on_product, "both are activated": on_both, "they are added": added}
+        for form, compute in forms.items():
+            yield Variant(around(compute), form, {"form": form}, rare=True)
 
 
 @fault(

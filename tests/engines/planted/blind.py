@@ -1,8 +1,8 @@
-"""Faults written without sight of the fault catalogue, to measure how far its searches generalise."""
+"""Faults that were first planted to see how far the search generalises. It has since learnt from them."""
 
 import numpy as np
 
-from engines.planted.fault import FAULTS, NORMS, ROPE, gpt2, llama_like, plant, two_pass_softmax
+from engines.planted.fault import NORMS, ROPE, gpt2, llama3_scaled, llama_like, plant, two_pass_softmax
 
 
 @plant("down_shards_joined_end_to_end", "weight_layout", "ffn_out")
@@ -107,4 +107,86 @@ class AccumulatorNotRescaled:
         return super().mix(relative * peaks[..., -1:], values)
 
 
-HELD_OUT = [name for name, fault in FAULTS.items() if fault.change.__module__ == __name__]
+@plant("rope_rotates_a_quarter_under_scaling", "rope_frequency", ROPE, llama3_scaled)
+class QuarterRotated:
+    def rotated_width(self):
+        return self.model.head_size // 4
+
+
+@plant("rope_exponent_by_integer_division", "rope_frequency", ROPE, llama_like)
+class IntegerExponent:
+    def frequencies(self):
+        width = self.rotated_width()
+        return 1 / np.float32(self.rope_base()) ** (np.arange(0, width, 2) // width).astype(np.float32)
+
+
+@plant("rope_tables_broadcast_over_tokens", "position", ROPE, llama_like)
+class TablesAlongHeads:
+    """Each token goes through RoPE as if its heads were a sequence."""
+
+    def rope(self, role, rows):
+        self.heads_here = rows.shape[1] // self.model.head_size
+        return super().rope(role, rows.reshape(-1, self.model.head_size)).reshape(rows.shape)
+
+    def positions(self, role):
+        return np.tile(np.arange(self.heads_here), self.count)
+
+
+@plant("decode_position_seven_ahead", "position", ROPE, llama_like, scope="decode")
+class PaddedPromptLength:
+    def positions(self, role):
+        return super().positions(role) + 7 * self.decoding
+
+
+@plant("diagonal_tiles_not_masked", "mask", "probs", lambda setup: not setup.model.window, scope="prefill")
+class DiagonalTilesNotMasked:
+    def visible(self, query, key):
+        return key // 16 <= query // 16
+
+
+@plant("decode_reads_cache_of_layer_0", "cache", "scores attn", scope="decode")
+class DecodeLacksLayerOffset:
+    def through_cache(self, role, rows):
+        own = super().through_cache(role, rows)
+        return self.cache[role][0][: len(own)] if self.decoding else own
+
+
+@plant("all_layers_share_a_cache", "cache", "scores attn", scope="later calls")
+class NoLayerOffset:
+    def cache_buffer(self, role):
+        return self.cache[role][0]
+
+
+@plant("cached_keys_rotated_in_every_call", "cache", "scores", llama_like, scope="later calls")
+class WholeCacheRotated:
+    def write_cache(self, role, rows):
+        if role == "k_cache" and self.seen:
+            past, call = self.cache_buffer(role)[: self.seen], (self.seen, self.count)
+            self.seen, self.count = 0, len(past)
+            past[:] = self.store(self.rope("k_rope", past))
+            self.seen, self.count = call
+        super().write_cache(role, rows)
+
+
+@plant("softmax_over_queries", "kernel", "probs", two_pass_softmax)
+class SoftmaxOverQueries:
+    def softmax(self, masked):
+        return super().softmax(masked.swapaxes(1, 2)).swapaxes(1, 2) * (masked > -5000)
+
+
+@plant("scores_scaled_by_key_count", "scale", "scores")
+class ScaleFromWrongAxis:
+    def score_scale(self):
+        return (self.seen + self.count) ** -0.5
+
+
+@plant("gated_product_clamped", "missing_or_extra_op", "ffn_act", llama_like)
+class ProductClamped:
+    def gated(self, gate, up):
+        return super().gated(gate, up).clip(-1.5, 1.5)
+
+
+@plant("gate_and_up_added", "wiring", "ffn_act", llama_like, also="activation")
+class GatePlusUp:
+    def gated(self, gate, up):
+        return self.activate(gate) + up
