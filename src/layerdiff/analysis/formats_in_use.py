@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from layerdiff.analysis.binding import Binding
+from layerdiff.analysis.implied_formats import branch_format
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.models.model import Model
 from layerdiff.numerics.formats import FLOAT32, TF32, TRUNCATED_TF32, BlockFormat, Format, format_named
@@ -35,7 +36,8 @@ def learn_precision(binding: Binding, model: Model, declared: str | None) -> Pre
     elif named is None and binding.precision is not None:
         precision = binding.precision
     else:
-        precision = Precision(named or _working_format(formats), quantised_operands=quantised)
+        working = named or _working_format(formats) or branch_format(model.graph, binding.observed)
+        precision = Precision(working, quantised_operands=quantised)
     for role in _MAY_BE_CACHED:
         if formats.get(role, FLOAT32).bits < precision.working.bits:
             precision = precision.allowing(cache_points(formats[role]))
@@ -63,9 +65,9 @@ def _role_formats(binding: Binding) -> dict[str, Format]:
     }
 
 
-def _working_format(formats: dict[str, Format]) -> Format:
+def _working_format(formats: dict[str, Format]) -> Format | None:
     """A narrow format that a fair share of the operations produce. Engines keep some, like the residual, wider."""
     computed = [each for role, each in formats.items() if role not in _MAY_BE_CACHED] or list(formats.values())
     counts = Counter(each for each in computed if each != FLOAT32)
     common = [each for each, count in counts.items() if 4 * count >= len(computed)]
-    return min(common, key=lambda each: each.bits, default=FLOAT32)
+    return min(common, key=lambda each: each.bits, default=None)

@@ -19,6 +19,8 @@ LINE_LIMIT = 6.0
 """For a row or a channel, whose errors may all stem from one rounding."""
 VALUE_LIMIT = 12.0
 """For a single value, among millions with heavy tails."""
+_GAIN_LIMIT = 2.0**-7
+"""For a factor on all of one operation's result: two constants, each rounded to bfloat16 in the worst way."""
 _TINY = np.float32(1e-30)
 _HUGE = np.float32(1e12)
 
@@ -78,19 +80,13 @@ def row_scale(expected: Array) -> Array:
     return scale
 
 
-def sample_variance(lanes: Array, scale: Array, samples: int) -> Array:
-    """The mean square distance `[rows, columns]` of the `samples` lanes from lane 0, over `scale` squared."""
-    distance = lanes[1:] - lanes[0]
-    distance *= 1 / (scale * np.float32(np.sqrt(samples)))
-    variance: Array = np.einsum("sij,sij->ij", distance, distance)
-    return variance
-
-
-def make_yardstick(
-    expected: Array, variance: Array, scale: Array, storage: tuple[float, float], judged: Array | None
-) -> Yardstick:
-    """Add the rounding of the value itself, and pool the few draws of each value with its row's and its channel's."""
-    rows, columns = variance.shape
+def make_yardstick(lanes: Array, storage: tuple[float, float], judged: Array | None) -> Yardstick:
+    """From the exact lane and its draws. Each value's own rounding is added, and its row and its channel are pooled."""
+    expected, scale = lanes[0], row_scale(lanes[0])
+    rows, columns = expected.shape
+    distance = lanes[1:] - expected
+    distance *= 1 / (scale * np.float32(np.sqrt(max(len(distance), 1))))
+    variance = np.einsum("sij,sij->ij", distance, distance)
     relative, absolute = storage
     own = expected * (np.float32(relative) / scale)
     own *= own
@@ -137,6 +133,8 @@ class Tally:
     row_errors: Array
     """Relative L2."""
     row_noise: Array
+    row_gains: Array
+    """The part of the error that only scales the row."""
     bad_rows: Array
     channel_squares: Array
     channel_counts: Array
@@ -175,6 +173,7 @@ def tally(observed: Array, yardstick: Yardstick, judged: Array | None = None) ->
         row_counts=row_counts,
         row_errors=row_errors,
         row_noise=yardstick.row_noise,
+        row_gains=np.vecdot(difference, yardstick.expected) / yardstick.norms,
         bad_rows=bad_rows,
         channel_squares=np.ones(rows, np.float32) @ squares,
         channel_counts=channel_counts,
@@ -191,9 +190,8 @@ def tally(observed: Array, yardstick: Yardstick, judged: Array | None = None) ->
 
 def add_tallies(first: Tally, second: Tally) -> Tally:
     """The tally of the rows of both."""
-
     joins: dict[Callable[..., Any], tuple[str, ...]] = {
-        np.append: ("row_squares", "row_counts", "row_errors", "row_noise", "bad_rows"),
+        np.append: ("row_squares", "row_counts", "row_errors", "row_noise", "row_gains", "bad_rows"),
         np.add: ("channel_squares", "channel_counts", "bad_squares", "total"),
         np.maximum: ("bad_peaks", "peak", "linf", "maximum"),
         np.minimum: ("minimum",),
@@ -204,8 +202,8 @@ def add_tallies(first: Tally, second: Tally) -> Tally:
     )
 
 
-def compare(sums: Tally) -> Comparison:
-    """Judge a whole tensor."""
+def compare(sums: Tally, tokens: int = 0) -> Comparison:
+    """Judge a whole tensor. If one operation made it from captured values, give its number of distinct `tokens`."""
     count = int(sums.row_counts.sum())
     row_ratios = np.sqrt(sums.row_squares / np.maximum(sums.row_counts, 1))
     channel_ratios = np.sqrt(sums.channel_squares / np.maximum(sums.channel_counts, 1))
@@ -224,9 +222,14 @@ def compare(sums: Tally) -> Comparison:
         if not bad_channels.any():
             bad_channels = sums.bad_peaks > LINE_LIMIT**2
         bad_rows = _without_chance(bad_rows, row_ratios)
+    # A wrong factor errs the same way in every value, so it shows well below the size of any one value's noise.
+    noise = _root_mean_square(sums.row_noise)
+    gain = abs(float(sums.row_gains.mean())) / max(_GAIN_LIMIT, noise * (1 + 4 / tokens**0.5)) if tokens else 0
+    if gain > 1 >= excess:
+        excess, bad_rows, bad_channels = gain, np.ones_like(bad_rows), np.ones_like(bad_channels)
     return Comparison(
         error=_root_mean_square(sums.row_errors),
-        noise=_root_mean_square(sums.row_noise),
+        noise=noise,
         ratio=ratio,
         excess=excess,
         row_ratios=row_ratios,

@@ -13,8 +13,6 @@ from layerdiff.analysis.judge import (
     add_tallies,
     compare,
     make_yardstick,
-    row_scale,
-    sample_variance,
     tally,
 )
 from layerdiff.analysis.observation import Observation
@@ -106,6 +104,13 @@ class Replay:
         for name, lanes in self.evaluator.values(wanted, noise, columns):
             yield name, _yardstick(self.observed[name], wanted[name], lanes, noise)
 
+    def draws(self, name: str, rows: Array, samples: int, columns: int | None) -> tuple[Array, Array]:
+        """What rounding does to a captured node in each draw, `[samples, rows, columns]`, and its spread."""
+        noise, observation = Noise(self.precision, samples), self.observed[name]
+        ((_, lanes),) = self.evaluator.values({name: rows}, noise, columns)
+        lanes = noise.at("output", lanes[..., : observation.columns])
+        return lanes[1:] - lanes[0], _yardstick(observation, rows, lanes, noise).spread
+
     def _compare(self, names: Collection[str], samples: int) -> Iterator[tuple[str, Comparison]]:
         noise = Noise(self.precision, samples, seed=samples * 100)
         tallies: dict[str, Tally] = {}
@@ -122,10 +127,16 @@ class Replay:
                 tallies[name] = add_tallies(tallies[name], part) if name in tallies else part
                 if rows[-1] < observation.rows[-1]:
                     continue
-                finished, comparison = observation, compare(tallies.pop(name))
+                finished, comparison = observation, compare(tallies.pop(name), self._direct_tokens(observation))
             yield name, comparison
         if finished:
             finished.release()
+
+    def _direct_tokens(self, observation: Observation) -> int:
+        """The number of distinct tokens in a node whose inputs were all captured; else 0."""
+        sources = (self.observed.get(name) for name in self.graph[observation.node.name].inputs)
+        direct = all(each and each.covers(observation.rows) for each in sources)
+        return len(set(self.run.tokens[observation.rows].tolist())) * direct
 
     def _judged(self, name: str, rows: Array, values: Array, expected: Array) -> Array | None:
         """Leave out what NaN or infinity in the operation's inputs makes meaningless."""
@@ -143,8 +154,5 @@ class Replay:
 
 def _yardstick(observation: Observation, rows: Array, lanes: Array, noise: Noise) -> Yardstick:
     with np.errstate(all="ignore"):
-        lanes = lanes[..., : observation.columns]
-        scale = row_scale(lanes[0])
         storage = noise.storage_error(observation.format, observation.step)
-        variance = sample_variance(lanes, scale, noise.samples)
-        return make_yardstick(lanes[0], variance, scale, storage, observation.judged(rows))
+        return make_yardstick(lanes[..., : observation.columns], storage, observation.judged(rows))
