@@ -30,6 +30,7 @@ from layerdiff.analysis.matching.review import judge_soundly, paired_past_faults
 from layerdiff.analysis.observation import Observation, with_copies
 from layerdiff.analysis.parts import judge_all
 from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
+from layerdiff.analysis.score_scale import without_moved_scale
 from layerdiff.analysis.side_checks.extras import check_extras
 from layerdiff.analysis.side_checks.result import SideResult
 from layerdiff.analysis.side_checks.screening import screen
@@ -95,6 +96,8 @@ def examine(
         allowed = learn_precision(replace(binding, observed=observed), model, declared)
         replay = follow_shift(Replay(model.graph, model.store, binding.run, observed, allowed), capture.notes)
         replay, results = _sweep(replay, binding, cluster, progress)
+        if plain := without_moved_scale(replay, results, capture.notes):
+            replay, results = plain, judge_all(plain, cluster, lambda share: progress("Replaying", share))
         if caps := caps_in_softmax(replay, results):
             capture.notes.append(CAP_IN_SOFTMAX)
             replay = replay.edited(caps)

@@ -10,6 +10,7 @@ from layerdiff.analysis.causes.investigation import Solved
 from layerdiff.analysis.causes.suspect import changes_of
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.replay import Replay
+from layerdiff.analysis.score_scale import KEY_ROLES, QUERY_ROLES
 from layerdiff.faults.edits import chain, change, reweigh
 from layerdiff.faults.varieties import OddSoftmax
 from layerdiff.graph.attention import Scores
@@ -19,8 +20,6 @@ from layerdiff.graph.plan import Changes
 from layerdiff.graph.rope import Rope, halves_to_adjacent
 from layerdiff.weights.store import Weight
 
-_QUERY_ROLES = ("q", "q_norm", "q_rope")
-_KEY_ROLES = ("k", "k_norm", "k_rope", "k_cache")
 _CONSTANTS = ("scale.constant", "scale.attention_factor", "norm.divisor")
 CAP_IN_SOFTMAX = "The scores were captured before their soft cap, which is applied after them."
 OTHER_LAYOUT = (
@@ -47,7 +46,7 @@ def layout_witnesses(replay: Replay, failing: Collection[str]) -> list[str]:
     """The first captured queries and keys, if all of them fail as they would in the other layout."""
     firsts = (
         next((name for name in replay.observed if replay.graph[name].role in roles), None)
-        for roles in (_QUERY_ROLES, _KEY_ROLES)
+        for roles in (QUERY_ROLES, KEY_ROLES)
     )
     names = [name for name in firsts if name]
     return names if all(name in failing for name in names) else []
@@ -81,8 +80,8 @@ def caps_in_softmax(replay: Replay, results: Mapping[str, Comparison]) -> Change
 
 
 def folded_scales(solved: list[Solved], model: Replay) -> list[Solved]:
-    """Constants on Q, K and the scores that cancel: the score scale was applied at another point."""
-    roles = {*_QUERY_ROLES, *_KEY_ROLES, "scores"}
+    """Constants on Q, K and the scores that cancel, though they are not the usual ones or a fault lies beside them."""
+    roles = {*QUERY_ROLES, *KEY_ROLES, "scores"}
     scales = [each for each in solved if each.suspect.fault.id in _CONSTANTS and each.suspect.edits.keys() <= roles]
     scales += [each for each in solved if each.suspect.fault.id == "scale.in_module"]
     if len(scales) < 2:

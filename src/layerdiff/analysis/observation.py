@@ -63,6 +63,13 @@ class Observation:
     def release(self) -> None:
         self._held = None
 
+    def over(self, factor: float) -> "Observation":
+        """With its values divided by `factor`. They still count as having been stored in their format."""
+        copies = [each.over(factor) for each in self.copies]
+        divided = replace(self, read=lambda indices: self.read(indices) / factor, copies=copies, _held=None)
+        divided.format, divided.step = self.format, self.step / factor
+        return divided
+
     def parts(self) -> list[Array]:
         """The rows, in runs that are small enough to load."""
         return np.array_split(self.rows, min(len(self.rows) * self.columns // _LARGEST_PART + 1, len(self.rows)))
