@@ -12,7 +12,8 @@ from layerdiff.numerics.rounding import EXACT
 from layerdiff.weights.store import Weight
 
 _NEAR_TIE = 5.0  # in units of noise
-_DOUBT = 0.6  # the noise of a near tie, as a share of the error that the other choice makes
+_DOUBT = 0.6  # the noise of an exact tie, as a share of the error that the other choice makes
+_FADING = 3.5  # in the same units. A wider tie seldom breaks the other way, and the limit of a row has room for that
 _UNUSED = 1e-7  # noise moves a zero by less than this
 
 
@@ -60,14 +61,14 @@ class Choose(Operation):
         A healthy engine may break a near tie either way, however few of the draws happen to. So a tied expert that a
         draw left in its place takes a step towards the other one, which the later nodes carry as noise.
         """
-        reach = _NEAR_TIE / np.sqrt(2) * spread
-        lowest_in = np.where(exact, logits - reach, np.inf).min(axis=-1, keepdims=True)
-        highest_out = np.where(exact, -np.inf, logits + reach).max(axis=-1, keepdims=True)
-        leaving, entering = exact & (logits - reach <= highest_out), ~exact & (logits + reach >= lowest_in)
-        step = sum(
-            sign * tied / np.sqrt(tied.sum(axis=-1, keepdims=True).clip(1))
-            for sign, tied in ((-_DOUBT, leaving), (_DOUBT, entering))
-        )
+        lowest_in = np.where(exact, logits, np.inf).min(axis=-1, keepdims=True)
+        highest_out = np.where(exact, -np.inf, logits).max(axis=-1, keepdims=True)
+        margins = np.where(exact, logits - highest_out, lowest_in - logits) / (np.sqrt(2) * spread)
+        doubts = np.where(margins < _NEAR_TIE, _DOUBT * np.exp(-np.square(margins / _FADING)), 0)
+        step = np.zeros_like(doubts)
+        for sign, side in ((-1, exact), (1, ~exact)):  # those that may leave, or enter, share one step
+            own = doubts * side
+            step += sign * own * own.max(axis=-1, keepdims=True) / np.sqrt(np.vecdot(own, own) + 1e-30)[:, None]
         moves: Array = (step * (drawn == exact)).astype(np.float32)
         return moves
 
