@@ -104,12 +104,12 @@ class Replay:
         for name, lanes in self.evaluator.values(wanted, noise, columns):
             yield name, _yardstick(self.observed[name], wanted[name], lanes, noise)
 
-    def draws(self, name: str, rows: Array, samples: int, columns: int | None) -> tuple[Array, Array]:
-        """What rounding does to a captured node in each draw, `[samples, rows, columns]`, and its spread."""
+    def draws(self, name: str, rows: Array, samples: int, columns: int | None) -> tuple[Array, Yardstick]:
+        """A captured node's values in each draw, `[samples, rows, columns]`, and their yardstick."""
         noise, observation = Noise(self.precision, samples), self.observed[name]
         ((_, lanes),) = self.evaluator.values({name: rows}, noise, columns)
         lanes = noise.at("output", lanes[..., : observation.columns])
-        return lanes[1:] - lanes[0], _yardstick(observation, rows, lanes, noise).spread
+        return lanes[1:], _yardstick(observation, rows, lanes, noise)
 
     def _compare(self, names: Collection[str], samples: int) -> Iterator[tuple[str, Comparison]]:
         noise = Noise(self.precision, samples, seed=samples * 100)

@@ -8,16 +8,15 @@ import numpy as np
 
 from layerdiff.analysis.allowances import Allowance
 from layerdiff.analysis.causes.trial import column_limit
-from layerdiff.analysis.judge import Comparison, whitened
+from layerdiff.analysis.judge import Comparison, compare, tally, whitened
 from layerdiff.analysis.replay import Replay
 from layerdiff.analysis.resemblance import Resemblance, resemblances
-from layerdiff.faults.definition import Edit
 from layerdiff.faults.edits import within_scopes
 from layerdiff.graph.run import spread_out
-from layerdiff.numerics.formats import Array
 
 _DRAWN_ROWS = 128  # over all draws
 _FEWEST_DRAWS = 4
+_GLANCED_ROWS = 5
 _SIGNIFICANCE = 4.5  # standard errors
 _LEAST_KEPT = 1 / 6
 """The share of a pattern that is left after many layers. The least difference changes which way later values round."""
@@ -41,11 +40,15 @@ class Witness:
         self.columns = column_limit(replay, name, failure.bad_channels)
 
     def is_worth_trying(self, allowance: Allowance, thorough: bool) -> bool:
-        """Imitating partial sums is slow, so it is tried only on errors of the size that they make."""
+        """Imitations are slow, those of partial sums most of all, so only errors of about their size get them."""
         looser, current = allowance.precision, self.replay.precision
-        if looser.at("partial_sum") == current.at("partial_sum") and looser.tile == current.tile:
-            return True
-        return self.failure.ratio < 12 and (len(self.region) < 4 or (thorough and (not self.deep or looser.tile >= 32)))
+        if looser.at("partial_sum") != current.at("partial_sum") or looser.tile != current.tile:
+            affordable = len(self.region) < 4 or (thorough and (not self.deep or looser.tile >= 32))
+            return affordable and self.failure.ratio < 12
+        rows, observation = self.rows[:_GLANCED_ROWS], self.replay.observed[self.name]
+        ((_, yardstick),) = replace(self.replay, precision=looser).yardsticks({self.name: rows}, 1, self.columns)
+        glance = compare(tally(observation.select(rows)[:, : self.columns], yardstick, observation.judged(rows)))
+        return bool(0.03 < np.median(glance.row_ratios) < 6)
 
     def shown(self, options: Sequence[Allowance]) -> Allowance | None:
         """The one whose pattern the error holds most clearly, if it holds any."""
@@ -53,48 +56,34 @@ class Witness:
         size = np.median(self.failure.row_ratios[np.searchsorted(self.replay.observed[self.name].rows, self.rows)])
         found = [
             (each.correlation, allowance)
-            for allowance, compared in self._compare(options)
-            for each in compared
+            for allowance in options
+            for each in self._resemblances(allowance)
             if each.significance > _SIGNIFICANCE and each.correlation * size > 1
         ]
         return max(found, key=lambda each: each[0])[1] if found else None
 
     def refutes(self, allowance: Allowance) -> bool:
         """Whether the error lacks a pattern that would have shown."""
-        return all(
-            max(each.significance for each in compared) + 2 < _LEAST_KEPT * max(each.power for each in compared)
-            for _, compared in self._compare([allowance])
-        )
+        found = self._resemblances(allowance)
+        return max(each.significance for each in found) + 2 < _LEAST_KEPT * max(each.power for each in found)
 
-    def _compare(self, options: Sequence[Allowance]) -> list[tuple[Allowance, list[Resemblance]]]:
-        """For each of those whose effect is of about the error's size, how much the error resembles its imitations."""
-        error, effects = self._effects([edit for each in options for edit in each.imitations])
-        groups = np.split(effects, np.cumsum([len(each.imitations) for each in options], dtype=int))
-        return [
-            (allowance, self._resemblances(allowance, error, own))
-            for allowance, own in zip(options, groups, strict=False)
-            if any(0.1 < np.median(np.linalg.norm(each, axis=1) / np.linalg.norm(error, axis=1)) < 4 for each in own)
-        ]
-
-    def _effects(self, imitations: Sequence[Edit]) -> tuple[Array, Array]:
-        """The error `[rows, columns]`, and what each imitation adds to the right values."""
-        graph, observation = self.replay.graph, self.replay.observed[self.name]
+    def _resemblances(self, allowance: Allowance) -> list[Resemblance]:
+        """Of the error to the effect of each imitation."""
+        replay, rows, observation = self.replay, self.rows, self.replay.observed[self.name]
         variants = [
-            {name: node for name in self.region if (node := within_scopes(each, graph[name]))} for each in imitations
+            {name: node for name in self.region if (node := within_scopes(each, replay.graph[name]))}
+            for each in allowance.imitations
         ]
-        ((_, values),) = self.replay.evaluator.variants({self.name: self.rows}, [{}, *variants], self.columns)
-        observed, judged = observation.select(self.rows)[:, : self.columns], observation.judged(self.rows)
-        values = np.concatenate([observed[None], values[..., : observed.shape[1]]])
-        effects = whitened(values[1], values, np.ones(())).astype(np.float64) * (1 if judged is None else judged)
-        return effects[0], effects[2:]
+        ((_, imitated),) = replay.evaluator.variants({self.name: rows}, variants, self.columns)
+        observed = observation.select(rows)[None, :, : self.columns]
+        values = np.concatenate([observed, imitated[..., : observed.shape[-1]]])
 
-    def _resemblances(self, allowance: Allowance, error: Array, effects: Array) -> list[Resemblance]:
-        replay, rows = replace(self.replay, precision=allowance.precision), self.rows
-        if self.deep and replay.graph[self.name].width:  # earlier tokens are computed anyway, and spare many draws
+        if self.deep and observation.node.width:  # earlier tokens are computed anyway, and spare many draws
             rows = np.union1d(rows, spread_out(np.arange(rows[-1] + 1), _DRAWN_ROWS // _FEWEST_DRAWS))
         samples = max(math.ceil(_DRAWN_ROWS / len(rows)), _FEWEST_DRAWS)
-        draws, spread = replay.draws(self.name, rows, samples, self.columns)
+        draws, yardstick = replace(replay, precision=allowance.precision).draws(self.name, rows, samples, self.columns)
+        counted = np.ones((len(rows), 1)) * (True if (judged := observation.judged(rows)) is None else judged)
         places = np.searchsorted(rows, self.rows)
-        judged = replay.observed[self.name].judged(rows)
-        draws = np.nan_to_num(draws / spread, posinf=0, neginf=0) * (1 if judged is None else judged)
-        return resemblances(error / spread[places], effects / spread[places], draws.astype(np.float64), places)
+        deviations = whitened(yardstick.expected[places], values, yardstick.spread[places]) * counted[places]
+        draws = whitened(yardstick.expected, draws, yardstick.spread) * counted
+        return resemblances(deviations[0], deviations[1:], draws, places)
