@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from layerdiff.analysis.binding import Binding
 from layerdiff.analysis.formats_in_use import learn_precision
+from layerdiff.analysis.observation import Observation
+from layerdiff.analysis.pieces import Misfit, observe
 from layerdiff.analysis.side_checks.result import Expected, SideResult
 from layerdiff.finding import Cause, Finding
 from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
 from layerdiff.numerics.distance import distance
-from layerdiff.numerics.formats import Array, narrowest_format
+from layerdiff.numerics.formats import Array
 from layerdiff.numerics.precision import Precision
 from layerdiff.numerics.rounding import Noise
 from layerdiff.numerics.sampling import softmax
@@ -22,8 +25,6 @@ from layerdiff.trace.trace import Record
 
 _SAMPLES = 4
 _LIMIT = 8.0
-_SUMMING = 2e-5  # of a float32 running sum over a vocabulary
-_PADDING = 1024
 
 
 @dataclass
@@ -33,28 +34,43 @@ class Sampling:
     expected: Expected
     result: SideResult
 
-    def check_probabilities(self, records: Sequence[Record]) -> None:
-        vocabulary = self.model.vocabulary
-        for record, rows in self._placed("token_probs", records, vocabulary):
-            observed = record.load().astype(np.float32).reshape(len(rows), -1)[:, :vocabulary]
-            logits = self._logits(rows)
-            lanes = softmax(logits)[..., : observed.shape[1]]
-            number_format = narrowest_format(np.ascontiguousarray(observed))
-            lanes = Noise(Precision(number_format), len(lanes) - 1).stored(lanes, number_format, record.step)
-            error = distance(observed, lanes[0])
-            noise = max(distance(lane, lanes[0]) for lane in lanes[1:]) + _SUMMING
-            if not error <= _LIMIT * noise and np.isfinite(logits).all():
-                causes = _temperature(observed, logits[0], _LIMIT * noise)
-                title = causes[0].engine_does if causes else "token_probs is not the softmax of the logits"
-                self.result.findings.append(Finding(title, "engine", ["token_probs"], causes, error=error, noise=noise))
-                return
+    def check_probabilities(self, records: list[Record]) -> None:
+        if not records:
+            return
+        try:
+            observation = observe(self.model, self.model.graph["logits"], records, self.binding.run)
+        except Misfit as misfit:
+            self.result.gaps.append(f"{records[0].name}, because {misfit}.")
+            return
+        self.result.checked += 1
+        # Logits that were not captured cost a replay for each part.
+        parts = observation.parts() if self._has_logits(observation.rows) else [observation.sample(None)]
+        if sum(map(len, parts)) < len(observation.rows):
+            self.result.gaps.append(f"Only {len(parts[0])} rows of {records[0].name} were judged, for want of logits.")
+        findings = (self._wrong_softmax(observation, rows) for rows in parts)
+        self.result.findings += islice(filter(None, findings), 1)
+
+    def _wrong_softmax(self, observation: Observation, rows: Array) -> Finding | None:
+        observed, logits = observation.select(rows), self._logits(rows)
+        if not np.isfinite(logits).all():
+            return None
+        rounding = Noise(Precision(observation.format), len(logits) - 1)
+        weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+        shares = weights[..., : observation.columns] / rounding.positive_sum(weights)
+        exact, *draws = rounding.stored(shares, observation.format, observation.step)
+        error, noise = distance(observed, exact), max(distance(each, exact) for each in draws)
+        if error <= _LIMIT * noise:
+            return None
+        causes = _temperature(observed, logits[0], _LIMIT * noise)
+        title = causes[0].engine_does if causes else "token_probs is not the softmax of the logits"
+        return Finding(title, "engine", ["token_probs"], causes, error=error, noise=noise)
 
     def check_choices(self, records: Sequence[Record]) -> None:
         greedy = [record for record in records if record.attributes.get("greedy", True)]
         if len(greedy) < len(records):
             self.result.gaps.append("next_token, because decoding was not greedy.")
             return
-        for record, rows in self._placed("next_token", records, 1):
+        for record, rows in self._placed(records):
             if self._judge(record.load().reshape(-1), self._logits(rows), rows):
                 return
 
@@ -90,27 +106,25 @@ class Sampling:
                 return True
         return False
 
-    def _placed(self, name: str, records: Sequence[Record], width: int) -> Iterator[tuple[Record, Array]]:
-        counted = False
+    def _placed(self, records: Sequence[Record]) -> Iterator[tuple[Record, Array]]:
         for index, record in enumerate(records):
-            leading = [size for size in record.shape if size > 1][:-1] or [1]
-            whole = record.size % width == 0
-            count = record.size // width if whole else leading[0]
             choices = row_choices(record, index, len(records), self.binding.run)
-            rows = next((rows for rows in choices if len(rows) == count), None)
-            if rows is None or record.size // count > width + _PADDING:
+            rows = next((rows for rows in choices if len(rows) == record.size), None)
+            if rows is None:
                 self.result.gaps.append(f"{record.name}, whose shape {list(record.shape)} does not fit the tokens.")
                 return
-            self.result.checked += not counted
-            counted = True
+            self.result.checked += index == 0
             yield record, rows
+
+    def _has_logits(self, rows: Array) -> bool:
+        return "logits" in self.binding.observed and self.binding.observed["logits"].covers(rows)
 
     def _logits(self, rows: Array) -> Array:
         """`[lanes, rows, vocabulary]`: the engine's own logits where it gave them, so that only this step is judged."""
-        logits = self.binding.observed.get("logits")
-        if logits and logits.complete and np.isin(rows, logits.rows).all():
-            return logits.pinned(rows, 0, Noise(Precision(logits.format), _SAMPLES))[0]
-        return self.expected("logits", rows)
+        if not self._has_logits(rows):
+            return self.expected("logits", rows)
+        logits = self.binding.observed["logits"]
+        return logits.pinned(rows, 0, Noise(Precision(logits.format), _SAMPLES))[0]
 
 
 def _temperature(observed: Array, logits: Array, limit: float) -> list[Cause]:
