@@ -1,5 +1,7 @@
 """Logs of print statements: as libraries print arrays, among other output, and with lines broken up."""
 
+from textwrap import indent
+
 import numpy as np
 import pytest
 import torch
@@ -48,6 +50,9 @@ STYLES = {
     "numpy, below its label": lambda name, rows: f"{name}:\n{rows}",
     "numpy's repr": lambda name, rows: f"{name} {rows.shape} {rows[:, :6]!r}",
     "fields": lambda name, rows: f"{name}: shape=[{len(rows)}, 64] dtype=f32 first8=[{fixed(rows[-1, :8])}]",
+    "a prefix on each line": lambda name, rows: indent(f"{name}: {torch.tensor(rows)[None]}", "engine-1  | "),
+    "columns": lambda name, rows: f"{name.replace('layers.0.', 'L00 | '):20} | {fixed(rows[-1, :8])}",
+    "decimal commas": lambda name, rows: f"{name}[0..7]: {fixed(rows[-1, :8]).replace('.', ',')}",
     "no separator": lambda name, rows: f"{name} {fixed(rows[-1, :8])}",
 }
 
@@ -83,6 +88,7 @@ def test_output_that_lands_inside_a_line_raises_no_alarm(dumps, check):
 
 def test_other_rows_of_numbers_are_not_taken_for_tensors(dumps, check):
     chatter = ["load average: 1.62, 1.37, 1.94", "top probabilities: [0.41, 0.2, 0.1, 0.05, 0.01]"]
+    chatter += [f"layers.0.out, last 10: {fixed(np.linspace(-1, 1, 10))}"]
     for verdict, dump in dumps.items():
         report = check([*chatter, *token_by_token(dump), *chatter])
         assert (report.verdict, len(report.nodes)) == (verdict, len(NODES)) and "load average" in report.notes[0]
@@ -94,6 +100,17 @@ def test_a_log_that_goes_on_past_the_prompt_is_checked_on_all_of_it(dumps, check
     by_call = [line for row in (0, 12, 13) for line in lines[row * len(NODES) :][: len(NODES)]]
     report = check(by_call, CALLS[:1])
     assert report.verdict == "agrees" and {node.rows for node in report.nodes} == {1}
+
+
+def test_layers_counted_from_one(dumps, check):
+    for verdict, dump in dumps.items():
+        report = check(f"After layer {layer + 1}: {fixed(dump[f'layers.{layer}.out'][11, :8])}" for layer in range(4))
+        assert (report.verdict, report.nodes[0].name) == (verdict, "layers.0.out"), report
+
+
+def test_a_few_values_under_one_label_are_not_paired_by_luck(dumps, check):
+    report = check(f"hidden: {fixed(dumps['diverges'][f'layers.{layer}.out'][11, :6])}" for layer in range(4))
+    assert report.verdict != "agrees" and {node.name.rpartition(".")[2] for node in report.nodes} <= {"out"}, report
 
 
 def test_two_rows_of_another_prompt(dumps, check):

@@ -12,7 +12,7 @@ from layerdiff.dialects.by_value import known_run, nearest
 from layerdiff.dialects.translation import Translation
 from layerdiff.models.model import Model
 from layerdiff.report.text import shortened
-from layerdiff.trace.node_names import execution_key
+from layerdiff.trace.node_names import execution_key, node_role
 from layerdiff.trace.trace import Named, Record, Trace
 
 _FEWEST_ALIKE = 4
@@ -26,6 +26,7 @@ _PHRASES = {
     "logits": "(final )?logits",
 }
 _IN_LAYER = re.compile(r"(?:after )?(?:layers?|block|blk|l) ?([0-9]{1,9})(?: (?:after )?(.+))?")
+_NOT_FIRST_VALUES = re.compile(r"\b(?:last|top)[ _-]?[0-9]|\[[0-9]+\.\.\]$", re.IGNORECASE)
 _PARTS = {"": "out", "output": "out"} | {f"{role}_proj": role for role in "qkv"}
 _PARTS |= {"o_proj": "attn_out", "gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_out"}
 
@@ -79,13 +80,25 @@ def _placed_arrays(records: Sequence[Record], calls: Sequence[Sequence[int]]) ->
 
 def translate(trace: Trace, model: Model) -> Translation:
     named, chatter = _without_chatter(name_records(trace), model)
+    notes = [f"Lines taken for other output: {shortened(chatter, 3)}. --names maps labels to nodes."] * bool(chatter)
+    if recounted := _counted_from_zero(named, model.graph.layers):
+        named, notes = recounted, [*notes, "The log counts its layers from 1, and this report from 0."]
     if model.graph.layers != _CHECKPOINT_DEPTH:
         first = {record.name: record for record in reversed(trace.records) if record.name in ("C23", "C24", "C25")}
         late = {label: _late_checkpoint(record, trace, model) for label, record in first.items()}
         named = [(late.get(record.name, name), record) for name, record in named]
     translation = llama_orch.settle(named, trace, model)
-    notes = [f"Lines taken for other output: {shortened(chatter, 3)}. --names maps labels to nodes."] * bool(chatter)
     return replace(translation, notes=translation.notes + notes)
+
+
+def _counted_from_zero(named: Named, depth: int) -> Named | None:
+    """The records under our numbers, if their layers run from 1 to the model's depth."""
+    layers = {name: key[0] for name, _ in named if name.startswith("layers.") and (key := execution_key(name))}
+    given = any(record.label or record.name in _CHECKPOINTS for _, record in named)
+    if given or (min(layers.values(), default=0), max(layers.values(), default=0)) != (1, depth):
+        return None
+    renamed = {name: f"layers.{layer - 1}.{node_role(name)}" for name, layer in layers.items()}
+    return [(renamed.get(name, name), record) for name, record in named]
 
 
 def _without_chatter(named: Named, model: Model) -> tuple[Named, list[str]]:
@@ -96,7 +109,8 @@ def _without_chatter(named: Named, model: Model) -> tuple[Named, list[str]]:
     ranking = Counter(lengths.values()).most_common()
     usual = {length for name, length in lengths.items() if name in known}
     usual |= {length for length, count in ranking if count >= _FEWEST_ALIKE or (not known and count == ranking[0][1])}
-    chatter = {name: None for name, _ in rows if lengths.get(name) not in usual}
+    others = (name for name, _ in rows if name not in known)
+    chatter = {name: None for name in others if lengths.get(name) not in usual or _NOT_FIRST_VALUES.search(name)}
     return [(name, record) for name, record in named if name not in chatter], list(chatter)
 
 

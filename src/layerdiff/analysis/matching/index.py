@@ -23,6 +23,7 @@ _COLUMNS = 48
 _LARGE, _SHORTLISTED, _SCREENED_ROWS = 96, 32, 2
 _FOR_DIRECTION = 0.4  # an error of 1 or more hides what the cosine still shows
 _BY_CHANCE = 0.7  # the evidence of the luckiest unrelated view, times the root of the sample's size
+_BY_CHANCE_OF_FEW = 9.0  # among a few printed values it goes as the logarithm of the tries, over the size
 _SAMPLED_HEADS, _RECENT_KEYS = 8, 6
 
 
@@ -88,7 +89,8 @@ class Table:
         cosine = shared / np.sqrt(own * theirs + 1e-30)
         turned = (1 - cosine.clip(0) ** 2).clip(floor**2, 1)
         evidence = (_FOR_DIRECTION * cosine - np.log(plain * turned) / 4).mean(axis=0)
-        evidence -= _BY_CHANCE / np.sqrt(count * expected.shape[-1])
+        size = count * expected.shape[-1]
+        evidence -= max(_BY_CHANCE / np.sqrt(size), _BY_CHANCE_OF_FEW * (1 / size - 1 / _COLUMNS))
         return Fits(self.members, evidence, np.sqrt(plain[:EARLY_ROWS].mean(axis=0)))
 
 

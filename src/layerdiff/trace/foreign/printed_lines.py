@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 
 from layerdiff.trace.foreign.digits import NUMBER, Printed
 
@@ -11,11 +12,14 @@ _ROW = rf"{_WHOLE}(?:[\s,;]++{_WHOLE})++"
 _OPENING = r"(?:\b(?i:tensor|array)\()?(?P<brackets>[\[{]{0,8})"
 _VALUES = re.compile(
     r"(?:\[(?:(?:0|-1|\.\.\.),\s*+){0,3}\s*+(?P<first>[0-9]{1,9})?\s*+(?:\.\.\.?=?|:|-)\s*(?P<last>[0-9]+)\s*\]\s*+[:=]?"
-    r"|(?<![0-9])[:=]|[:=](?=[\s\[{])|(?<=[\w\])])\s(?=\s*+(?:[\[{tTaA]|[-+]?[0-9]*\.[0-9])))"
+    r"|(?<![0-9])[:=]|[:=|](?=[\s\[{])|(?<=[\w\])])\s(?=\s*+(?:[\[{tTaA]|[-+]?[0-9]*\.[0-9])))"
     rf"\s*+{_OPENING}\s*+(?P<values>{_ROW})"
 )
 _ARRAY = re.compile(rf"(?:[\s\[\],;]|\.\.\.|{NUMBER})*+")
 _ONLY_VALUES = re.compile(rf"\s*+{_OPENING}{_ARRAY.pattern}(?:\)|(?:device|dtype|grad_fn|shape)=.*)?\s*")
+_INDENT = re.compile(r"\s\s+")
+_DECIMAL_COMMA = re.compile(r"(?<![0-9,.])([0-9]++),(?=[0-9]{2,}+(?![.]|,[0-9]))")
+_DECIMAL_POINT = re.compile(r"[0-9]\.[0-9]")
 _CLOSING = re.compile(r"[\s,]*+(?:[\]}…]|\.\.\.)")
 _ROW_START = re.compile(rf"\[\s*+({_ROW})")
 _ROWS_LEFT_OUT = re.compile(r"\],?\s*+\.\.\.")
@@ -24,12 +28,13 @@ _TYPE = re.compile(r"\bd?type\s*[=:]\s*(?:\w+\.)?(\w+)")
 _STATISTIC = re.compile(rf"\b(min|max|mean|avg|std|rms|sum)\s*[=:]\s*({_WHOLE})", re.IGNORECASE)
 _NUMBER = re.compile(NUMBER)
 _POSITION = re.compile(r"[\[(]?(?:\b|_)(?:tok|token|token_idx|pos|position)[\s=:#]*([0-9]{1,9})\b[\])]?", re.IGNORECASE)
-# What loggers put before a message: tags, times, levels, source lines, a container's name.
+# What loggers put before a message: tags, times, levels, source lines, a container's name. A layer ends it.
 _PREFIX = re.compile(
-    r"(?:\s+|\[(?!(?i:layer|l|blk|block)[ _]?[0-9]+\])[^\]]*\]+:?|\([^)]*\)(?=\s)|[^|]*\|(?=\s)|[^\w\s\[]+(?=\s)"
+    r"(?:(?!\[?(?i:layers?|l|blk|block)[ _.=]?[0-9]+\b)"
+    r"(?:\s+|\[[^\]]*\]+:?|\([^)]*\)(?=\s)|[^|]*\|(?=\s)|[^\w\s\[]+(?=\s)"
     r"|[0-9][-0-9:.,/TZ+]{6,}(?=\s)|[A-Z][a-z]{2} +[0-9]+ [0-9:]{8} \S+|[IWED][0-9]{4} [0-9:.]+ +[0-9]+"
     r"|(?:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|[IWED]|std(?:out|err)(?: F)?)(?::[\w.]+:|:|(?=\s))"
-    r"|(?!(?i:layers?|l|blk|block)[_.]?[0-9]+:)[\w./:-]+(?:\[[0-9]+\])?[:\]](?=\s+\S))*"
+    r"|[\w./:-]+(?:\[[0-9]+\])?[:\]](?=\s+\S)))*"
 )
 _SIZES = r"(?:torch\.Size\()?[\[(][0-9]+(?:\s*[,x×]\s*[0-9]*)++[\])]\)?|torch\.Size\(\[[0-9]*\]\)"
 # What stands between a label and its values.
@@ -49,6 +54,7 @@ def join_arrays(lines: Iterable[str]) -> list[str]:
     groups: list[list[str]] = []
     depth, waiting = 0, False
     for line in lines:
+        line = _without_prefix(line) if depth > 0 and _VALUES.search(groups[-1][0], 0, _LONGEST_HEAD) else line
         if (depth > 0 or (waiting and line.strip())) and _ONLY_VALUES.fullmatch(line):
             groups[-1].append(line)
             waiting = False
@@ -59,7 +65,15 @@ def join_arrays(lines: Iterable[str]) -> list[str]:
     return [" ".join(group) for group in groups]
 
 
+def _without_prefix(line: str) -> str:
+    """A logger may put its prefix before each line of an array. Those lines are indented."""
+    starts = (0, *(match.end() for match in islice(_INDENT.finditer(line), 8)))
+    return next((line[start:] for start in starts if _ONLY_VALUES.fullmatch(line, start) and "." in line[start:]), line)
+
+
 def read_line(line: str) -> list[Printed]:
+    with_points, commas = _DECIMAL_COMMA.subn(r"\1.", line)  # printf follows the locale
+    line = with_points if commas > max(len(_DECIMAL_POINT.findall(line)), 1) else line
     statistics = list(_STATISTIC.finditer(line))
     statistics = statistics if len(statistics) > 1 else []
     values = next(filter(_holds_values, _VALUES.finditer(line)), None)
