@@ -171,6 +171,14 @@ def test_nan_never_agrees_and_equal_masks_do(limits):
     assert layerdiff.diff({"x": np.nan_to_num(masked)}, {"x": masked}, **limits).verdict == "diverges"
 
 
+def test_printed_digits_weigh_more_in_a_small_row(tmp_path):
+    values = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32) * np.float32([[0.003], [0.1], [0.1]])
+    lines = (f"hidden tok {row}: {' '.join(f'{each:.4f}' for each in values[row])}\n" for row in range(3))
+    (tmp_path / "log").write_text("".join(lines))
+    assert layerdiff.diff(tmp_path / "log", {"hidden": values}, precision="f32").verdict == "agrees"
+    assert layerdiff.diff(tmp_path / "log", {"hidden": values + 0.001}, precision="f32").verdict == "diverges"
+
+
 def test_integers_must_be_equal():
     assert layerdiff.diff({"ids": np.array([5, 100_001])}, {"ids": np.array([5, 100_000])}).verdict == "diverges"
 

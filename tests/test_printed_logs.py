@@ -109,8 +109,8 @@ def test_layers_counted_from_one(dumps, check):
 
 
 def test_a_few_values_under_one_label_are_not_paired_by_luck(dumps, check):
-    report = check(f"hidden: {fixed(dumps['diverges'][f'layers.{layer}.out'][11, :6])}" for layer in range(4))
-    assert report.verdict != "agrees" and {node.name.rpartition(".")[2] for node in report.nodes} <= {"out"}, report
+    lines = (f"hidden: {fixed(dumps['diverges'][f'layers.{layer}.out'][2, :5])}" for layer in range(4))
+    assert [finding.nodes for finding in check(lines, [CALLS[0][:3]]).findings] == [["layers.0.out"]]
 
 
 def test_two_rows_of_another_prompt(dumps, check):

@@ -39,7 +39,7 @@ class Limits:
         """The limit on this tensor's error. `step` is the last printed digit."""
         if measures.whole_numbers:
             return 0.0
-        return self.current + (step / measures.typical if measures.typical else 0.0)
+        return self.current + step * measures.sensitivity
 
 
 def within(measures: Measures, limit: float) -> bool:

@@ -37,6 +37,8 @@ class Measures:
     mean_difference: float
     typical: float
     """The root mean square of the second tensor's median row."""
+    sensitivity: float
+    """The `error` that a difference of 1 in every value would make."""
     spreads: list[Spread]
     not_finite: int
     mismatches: int | None
@@ -81,8 +83,9 @@ def measure(aligned: Aligned, tolerance: Tolerance | None = None) -> Measures:
     count, width = math.prod(aligned.shape), first.shape[1]
     squares, norms = np.concatenate(errors, dtype=np.float64), np.concatenate(sizes, dtype=np.float64)
     median = float(np.sort(norms)[len(norms) // 2]) or float(norms.mean())
+    norms = np.maximum(norms, _SMALLEST_ROW**2 * median)
     # Against a reference of zeros, any value is wholly wrong.
-    relative = squares / np.maximum(norms, _SMALLEST_ROW**2 * median) if median else np.sign(squares)
+    relative = squares / norms if median else np.sign(squares)
     linf, *bounds = np.max(extremes, axis=0).tolist()
     means = (totals / count).tolist()
     return Measures(
@@ -92,6 +95,7 @@ def measure(aligned: Aligned, tolerance: Tolerance | None = None) -> Measures:
         linf,
         means[0],
         math.sqrt(median / width),
+        math.sqrt((width / norms).mean()) if median else 0.0,
         [Spread(-bounds[2 + side], bounds[side], means[1 + side]) for side in (0, 1)],
         not_finite,
         mismatches if tolerance else None,
