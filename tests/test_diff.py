@@ -212,3 +212,14 @@ def test_the_odd_one_out(folder, healthy, cli, tmp_path):
     assert layerdiff.diff(*paths[1:], healthy).verdict == "agrees"
     split = layerdiff.diff(paths[0], paths[0], *paths[1:])
     assert split.verdict == "diverges" and split.odd_one_out is None
+
+
+def test_layers_counted_from_one_are_recounted_where_their_values_say_so(healthy):
+    def outputs(layers, shift=0):
+        return {f"layers.{layer + shift}.out": healthy[f"layers.{layer}.out"] for layer in layers}
+
+    report = layerdiff.diff(outputs(range(4), shift=1), outputs(range(4)))
+    assert (report.verdict, len(report.pairs[0].tensors)) == ("agrees", 4)
+    assert "A counts its layers from 1" in str(report)
+    overlapping = layerdiff.diff(outputs(range(1, 4)), outputs(range(3)))
+    assert not overlapping.findings and "from 1" not in str(overlapping)

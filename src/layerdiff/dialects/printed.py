@@ -12,7 +12,7 @@ from layerdiff.dialects.by_value import known_run, nearest
 from layerdiff.dialects.translation import Translation
 from layerdiff.models.model import Model
 from layerdiff.report.text import shortened
-from layerdiff.trace.node_names import execution_key, node_role
+from layerdiff.trace.node_names import execution_key, layers_among, one_layer_earlier
 from layerdiff.trace.trace import Named, Record, Trace
 
 _FEWEST_ALIKE = 4
@@ -81,24 +81,16 @@ def _placed_arrays(records: Sequence[Record], calls: Sequence[Sequence[int]]) ->
 def translate(trace: Trace, model: Model) -> Translation:
     named, chatter = _without_chatter(name_records(trace), model)
     notes = [f"Lines taken for other output: {shortened(chatter, 3)}. --names maps labels to nodes."] * bool(chatter)
-    if recounted := _counted_from_zero(named, model.graph.layers):
-        named, notes = recounted, [*notes, "The log counts its layers from 1, and this report from 0."]
+    given = any(record.label or record.name in _CHECKPOINTS for _, record in named)
+    if not given and layers_among(name for name, _ in named) == range(1, model.graph.layers + 1):
+        named = [(one_layer_earlier(name), record) for name, record in named]
+        notes.append("The log counts its layers from 1, and this report from 0.")
     if model.graph.layers != _CHECKPOINT_DEPTH:
         first = {record.name: record for record in reversed(trace.records) if record.name in ("C23", "C24", "C25")}
         late = {label: _late_checkpoint(record, trace, model) for label, record in first.items()}
         named = [(late.get(record.name, name), record) for name, record in named]
     translation = llama_orch.settle(named, trace, model)
     return replace(translation, notes=translation.notes + notes)
-
-
-def _counted_from_zero(named: Named, depth: int) -> Named | None:
-    """The records under our numbers, if their layers run from 1 to the model's depth."""
-    layers = {name: key[0] for name, _ in named if name.startswith("layers.") and (key := execution_key(name))}
-    given = any(record.label or record.name in _CHECKPOINTS for _, record in named)
-    if given or (min(layers.values(), default=0), max(layers.values(), default=0)) != (1, depth):
-        return None
-    renamed = {name: f"layers.{layer - 1}.{node_role(name)}" for name, layer in layers.items()}
-    return [(renamed.get(name, name), record) for name, record in named]
 
 
 def _without_chatter(named: Named, model: Model) -> tuple[Named, list[str]]:

@@ -1,6 +1,7 @@
 """What can be told from a node's name with no model at hand."""
 
 import re
+from collections.abc import Iterable
 
 ROLES = (
     *("attn_norm", "q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache", "scores", "probs"),
@@ -24,6 +25,17 @@ def execution_key(name: str) -> tuple[int, int] | None:
 def node_role(name: str) -> str:
     """A node's name without its layer. Empty for a name that is not a node's."""
     return name.rpartition(".")[2] if execution_key(name) else ""
+
+
+def layers_among(names: Iterable[str]) -> range:
+    """From the lowest layer that the names have to the highest."""
+    layers = [int(match[1]) for match in map(_IN_LAYER.fullmatch, names) if match]
+    return range(min(layers, default=0), max(layers, default=-1) + 1)
+
+
+def one_layer_earlier(name: str) -> str:
+    match = _IN_LAYER.fullmatch(name)
+    return f"layers.{int(match[1]) - 1}.{match[2]}" if match else name
 
 
 def natural_key(name: str) -> list[str | int]:

@@ -26,7 +26,10 @@ def diff_traces(
         raise InputError(f"diff needs 2 to {len(ascii_uppercase)} traces, and got {len(traces)}.")
     sides = [Side(letter, trace) for letter, trace in zip(ascii_uppercase, traces, strict=False)]
     report = DiffReport("agrees", "", traces={side.letter: side.trace.origin for side in sides})
-    for side in sides:
+    for index, side in enumerate(sides):
+        if any(map(side.counts_from_one, sides)):
+            sides[index] = Side(side.letter, side.trace, from_one=True)
+            report.notes.append(f"{side.letter} counts its layers from 1, and this report from 0.")
         if not side.records:
             raise InputError(f"{side.trace.origin} holds no tensors. Record the trace again.")
         cut = [f"what follows where it is cut short ({side.trace.damage})."] if side.trace.damage else []

@@ -8,8 +8,9 @@ import numpy as np
 from layerdiff.analysis.side_checks.lone_trace import LoneTrace
 from layerdiff.dialects import hidden_format, name_records
 from layerdiff.graph.run import Run
+from layerdiff.numerics.distance import distance
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_named, narrowest_format
-from layerdiff.trace.node_names import node_role
+from layerdiff.trace.node_names import layers_among, node_role, one_layer_earlier
 from layerdiff.trace.trace import Trace
 
 _DECLARED = {"float16": FLOAT16, "bfloat16": BFLOAT16}
@@ -17,10 +18,23 @@ _FEWEST_FRACTIONS = 6
 
 
 class Side(LoneTrace):
-    def __init__(self, letter: str, trace: Trace) -> None:
-        super().__init__(name_records(trace))
+    def __init__(self, letter: str, trace: Trace, from_one: bool = False) -> None:
+        named = name_records(trace)
+        super().__init__([(one_layer_earlier(name), record) for name, record in named] if from_one else named)
         self.letter = letter
         self.trace = trace
+
+    def counts_from_one(self, other: "Side") -> bool:
+        """Whether its layers are numbered from 1 where the other's are from 0, as their values bear out."""
+        layers = layers_among(other.records)
+        if layers.start or layers_among(self.records) != range(1, layers.stop + 1):
+            return False
+        gains = [
+            distance(head, other.heads[name]) - distance(head, other.heads[earlier])
+            for name, head in self.heads.items()
+            if (earlier := one_layer_earlier(name)) != name and {name, earlier} <= other.heads.keys()
+        ]
+        return bool(gains) and gains[0] > 0
 
     @cached_property
     def run(self) -> Run | None:
