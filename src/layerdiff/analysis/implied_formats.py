@@ -11,42 +11,46 @@ from layerdiff.graph.run import spread_out
 from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format
 from layerdiff.weights.store import Store
 
-_ROWS = 4
+_ROWS, _STEPS = 4, 12
 _FEWEST_VALUES = 24
 
 
 def branch_format(graph: Graph, observed: Mapping[str, Observation]) -> Format:
     """That of the branches which are added to a float32 residual stream."""
     steps = list(_residual_steps(graph, observed))
-    pairs = [_common_values(*steps[index]) for index in spread_out(np.arange(len(steps)), 5)]
-    before, after = np.concatenate([np.empty((2, 0), np.float32), *pairs], axis=1)
-    with np.errstate(all="ignore"):
-        added, size = after - before, np.maximum(np.abs(before), np.abs(after))
-        telling = np.abs(added) > size / 16  # so that a float32 sum has kept 20 bits of it
-        for each in (BFLOAT16, FLOAT16):
-            # The sum of two branches of like size has two more bits at most.
-            fits = np.abs(Format("sum", each.bits + 2).round(added) - added) <= size * 2.0**-22
-            if telling.sum() >= _FEWEST_VALUES and fits[telling].mean() > 0.6:
-                return each
-    return FLOAT32
+    shown = [each for index in spread_out(np.arange(len(steps)), _STEPS) if (each := _added_format(*steps[index]))]
+    # Where one branch dwarfs the other their sum looks wider than they are, so the narrowest third decides.
+    return sorted(shown, key=lambda each: each.bits)[len(shown) // 3] if shown else FLOAT32
 
 
-def _residual_steps(graph: Graph, observed: Mapping[str, Observation]) -> Iterator[tuple[Observation, Observation]]:
-    """Captured values of the stream with one or two additions between them."""
+def _residual_steps(
+    graph: Graph, observed: Mapping[str, Observation]
+) -> Iterator[tuple[Observation, Observation, int]]:
+    """Captured values of the stream, and the number of additions between them: one or two."""
     for after in observed.values():
         node = after.node
-        for _ in range(2):
+        for additions in (1, 2):
             if isinstance(node.operation, Add) and (node := graph[node.inputs[0]]).name in observed:
-                yield observed[node.name], after
+                yield observed[node.name], after, additions
                 break
 
 
-def _common_values(first: Observation, second: Observation) -> Array:
-    """`[2, values]`, of a few rows that both have."""
+def _added_format(first: Observation, second: Observation, additions: int) -> Format | None:
     rows, columns = np.intersect1d(first.rows, second.rows)[-_ROWS:], min(first.columns, second.columns)
-    return np.array(
-        [each.select(rows)[:, :columns].ravel() if len(rows) else () for each in (first, second)], np.float32
-    )
+    if not len(rows):
+        return None
+    before, after = (each.select(rows)[:, :columns] for each in (first, second))
+    with np.errstate(all="ignore"):
+        added, size = after - before, np.maximum(np.abs(before), np.abs(after))
+        telling = np.abs(added) > size / 16  # so that a float32 sum has kept 20 bits of it
+    if telling.sum() < _FEWEST_VALUES // 2:
+        return None
+    added, slack = added[telling], size[telling] * 2.0**-22
+    for each in (BFLOAT16, FLOAT16):
+        # The sum of two branches of like size has two more bits. Of the next wider format's sums, a third fit.
+        if (np.abs(Format("sum", each.bits + 2 * (additions - 1)).round(added) - added) <= slack).mean() > 0.5:
+            return each
+    return FLOAT32
 
 
 def input_format(observation: Observation, store: Store) -> Format:

@@ -27,7 +27,8 @@ from layerdiff.weights.store import Store
 
 QUICK_SAMPLES = 2
 CAREFUL_SAMPLES = 12
-_CLEAR_EXCESS = 20.0  # two draws cannot understate the noise of a row by this much
+_CLEAR_EXCESS = 20.0  # two draws cannot understate the noise of a row by this much, nor one by its square
+_MANY_TOKENS = 128  # from here on the arithmetic is most of a check, and so many rows pool well from one draw
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,14 @@ class Replay:
         return result
 
     def judge(self, names: Iterable[str], done: Callable[[str], None] = lambda name: None) -> dict[str, Comparison]:
-        """Compare nodes with their replay. Any doubtful failure is measured again with many more draws."""
-        results = {}
-        for name, comparison in self._compare(set(names), QUICK_SAMPLES):
+        """Compare nodes with their replay. Any doubtful failure is measured again with more draws."""
+        results, samples = {}, 1 if len(self.run) >= _MANY_TOKENS else QUICK_SAMPLES
+        for name, comparison in self._compare(set(names), samples):
             results[name] = comparison
             done(name)
+        if samples == 1:
+            unsure = {name for name, each in results.items() if 1 < each.excess < _CLEAR_EXCESS**2}
+            results |= self._compare(unsure, QUICK_SAMPLES)
         doubtful = {name for name, each in results.items() if 1 < each.excess < _CLEAR_EXCESS}
         results |= self._compare(doubtful, CAREFUL_SAMPLES)
         return {name: results[name] for name in sorted(results, key=self.graph.order.__getitem__)}
