@@ -6,6 +6,7 @@ import pytest
 import layerdiff
 from engines.plain_engine import CONVENTIONS, HEALTHY, Engine, role_of, thin, varied_calls
 from engines.porting_mistakes import MISTAKES
+from engines.rounding import round_to
 from layerdiff.analysis.resemblance import resemblances
 from porting import thinned, traced
 from scoring import blamed, run_engine
@@ -116,3 +117,14 @@ def test_swapped_experts_from_bfloat16_logits(tiny_model):
     folder = tiny_model("mixtral")
     trace = traced(folder, MISTAKES["two_experts_swapped_in_layer_2"], dtype="bfloat16")
     assert unsearched(thinned(trace, "logits"), folder).verdict == "diverges"
+
+
+def test_unrelated_logits_never_agree_however_large_the_noise(tiny_model):
+    """One token of a mixture in bfloat16 can have several near ties, and then noise as large as its values."""
+    reports = [
+        unsearched({"tokens": ids, "logits": logits}, tiny_model("mixtral"))
+        for seed in range(24)
+        for ids in varied_calls(512, seed, lengths=[20])
+        for logits in [round_to(np.random.default_rng(seed).standard_normal((1, 512)), "bfloat16")]
+    ]
+    assert {report.verdict for report in reports} == {"diverges", "inconclusive"}

@@ -9,40 +9,33 @@ import numpy as np
 
 from layerdiff.analysis.batches.shift import follow_shift
 from layerdiff.analysis.binding import Binding, bind
-from layerdiff.analysis.causes.investigation import NEAR_LIMIT, Investigation
+from layerdiff.analysis.causes.investigation import Investigation
 from layerdiff.analysis.causes.trial import Deadline
+from layerdiff.analysis.conclusion import conclude
 from layerdiff.analysis.conventions import (
     CAP_IN_SOFTMAX,
     OTHER_LAYOUT,
     caps_in_softmax,
     fits_better,
-    folded_scales,
     layout_witnesses,
     other_rope_layout,
 )
-from layerdiff.analysis.findings import make_findings
 from layerdiff.analysis.formats_in_use import learn_precision
-from layerdiff.analysis.gaps import describe_run, list_gaps
 from layerdiff.analysis.hidden_rounding import HiddenRounding
 from layerdiff.analysis.judge import Comparison
-from layerdiff.analysis.matching.account import account_for, withhold_doubtful
 from layerdiff.analysis.matching.review import judge_soundly, paired_past_faults
 from layerdiff.analysis.observation import Observation, with_copies
 from layerdiff.analysis.parts import judge_all
-from layerdiff.analysis.replay import CAREFUL_SAMPLES, Replay
+from layerdiff.analysis.replay import Replay
 from layerdiff.analysis.score_scale import without_moved_scale
-from layerdiff.analysis.side_checks.extras import check_extras
 from layerdiff.analysis.side_checks.result import SideResult
 from layerdiff.analysis.side_checks.screening import screen
-from layerdiff.analysis.table import node_table
-from layerdiff.finding import Finding, Report, Verdict
+from layerdiff.finding import Report
 from layerdiff.graph.operations import Linear
 from layerdiff.graph.plan import Changes
 from layerdiff.graph.run import Run
 from layerdiff.models.model import Model
-from layerdiff.numerics.formats import Array
 from layerdiff.numerics.precision import Precision
-from layerdiff.numerics.rounding import Noise
 from layerdiff.progress import Progress, silent
 from layerdiff.trace.trace import Trace
 
@@ -125,65 +118,8 @@ def examine(
         if surer := paired_past_faults(look.binding, model, investigation):
             again = investigated(judge_soundly(surer, model, first_look))
             look, investigation = (look, investigation) if again[1].out_of_time else again
-        return _conclude(look, investigation, model, doubts, progress)
-
-
-def _conclude(
-    look: _FirstLook, investigation: Investigation, model: Model, doubts: list[str], progress: Progress
-) -> Examination:
-    """`doubts` keep a trace without findings from agreeing."""
-    binding, capture, hidden = look.binding, look.capture, investigation.hidden
-    observed, account = dict(look.replay.observed), account_for(binding)
-    notes = [*binding.notes, *account.notes, *capture.notes]
-    failed = investigation.failures or investigation.failing
-    findings = _diagnose(investigation, notes, doubts, progress) if failed else []
-    replay, results = investigation.replay, investigation.results
-    findings = withhold_doubtful(findings, binding, account.gaps)
-
-    def expected(name: str, rows: Array) -> Array:
-        noise = Noise(replay.precision, CAREFUL_SAMPLES)
-        ((_, lanes),) = replay.evaluator.values({name: rows}, noise)
-        return noise.at("output", lanes)
-
-    extras = check_extras(replace(binding, observed=observed), model, expected)
-    blamed = {name for finding in findings for name in finding.nodes}
-    # A wrong weight also shows in the operation that reads it, and that is one fault.
-    repeated = [each for each in extras.findings if each.nodes and blamed.issuperset(each.nodes)]
-    notes += [f"{each.title}." for each in repeated]
-    findings = [*capture.findings, *findings, *(each for each in extras.findings if each not in repeated)]
-    spoilt = {name for name, each in results.items() if not each.judged or not np.isfinite(each.mean)}
-    unjudged = (investigation.downstream | spoilt | set(investigation.failing)) - blamed
-    checked = len(results) - len(unjudged) + extras.checked
-    if spoilt - blamed and not findings:
-        first = min(spoilt, key=model.graph.order.__getitem__)
-        doubts.append(f"The engine and the reference both give NaN or infinity at {first}. Check the model file.")
-    doubts += account.doubts
-    if checked <= ("embed" in results):
-        doubts.append("Nothing beyond the embedding could be judged.")
-    verdict: Verdict = "diverges" if findings else "inconclusive" if doubts else "agrees"
-    # The table gives errors against the right graph, except where only a fault's imitation lets a node be judged.
-    shown = results | {name: each for name, each in investigation.first_results.items() if each.excess <= NEAR_LIMIT}
-    shown |= {name: investigation.failures[name] for name in blamed & investigation.failures.keys()}
-    report = Report(
-        verdict,
-        f"{checked} tensor{'s' * (checked != 1)} checked at {replay.precision} · {describe_run(replay)}",
-        findings,
-        [*notes, *hidden.notes, *extras.notes],
-        [
-            *doubts,
-            *list_gaps(replay, results, account.gaps, [name for name in results if name in unjudged]),
-            *capture.gaps,
-            *extras.gaps,
-        ],
-        node_table(observed, shown, unjudged),
-        model.name,
-        str(replay.precision),
-        binding.run.tokens.tolist(),
-        binding.run.call_lengths.tolist(),
-        pairing=account.pairing,
-        names=account.names,
-    )
-    return Examination(report, investigation.reference, replay)
+        report = conclude(look.binding, look.capture, investigation, model, doubts, progress)
+        return Examination(report, investigation.reference, investigation.replay)
 
 
 def _sweep(
@@ -240,27 +176,3 @@ def _may_hide_layout(investigation: Investigation, witnesses: list[str]) -> bool
     """A fault in the projections themselves hides their layout, which then looks like one more fault, or like none."""
     reordered = any(each.suspect.fault.id == "weight_layout.permuted_by_head" for each in investigation.solved)
     return reordered or not set(witnesses).isdisjoint(investigation.unexplained)
-
-
-def _diagnose(investigation: Investigation, notes: list[str], doubts: list[str], progress: Progress) -> list[Finding]:
-    harmless = folded_scales(investigation.solved, investigation.reference)
-    if harmless:
-        roles = " and ".join(role for each in harmless for role in each.suspect.edits)
-        notes.append(f"The score scale is applied at another point: the constants on {roles} cancel.")
-    solved = [each for each in investigation.solved if not any(each is other for other in harmless)]
-    if investigation.out_of_time:
-        notes.append("The time budget for naming causes ran out; --budget SECONDS raises it.")
-    failing = investigation.unexplained
-    hopeless = failing and not any(each.partial for each in investigation.unsolved.values())
-    guess = investigation.hidden.by_size(investigation.replay, investigation.results, failing) if hopeless else None
-    if guess and guess.in_working_type:
-        notes.append(f"{guess.note}, to judge by the size of the errors. A fault as small as that would not show.")
-        investigation.loosen(guess.precision)
-    elif guess and not solved:
-        doubts.append(
-            f"The error at {failing[0]} is as large and as even as this would make it: {guess.note}. Nothing shows "
-            "whether that or a small fault is the reason. Capture more of one layer, or pass --precision."
-        )
-        return []
-    progress("Measuring each fault's effect on the output", 1.0)
-    return make_findings(investigation, solved)

@@ -236,7 +236,7 @@ def _unexplained(investigation: Investigation, names: list[str]) -> Finding:
     )
     if unsolved:
         finding.causes = [_cause(each, "partial", unsolved.error, each.edits) for each in unsolved.partial]
-        if not finding.causes and _holds_leftovers(investigation, region):
+        if not (finding.causes or investigation.out_of_time) and _holds_leftovers(investigation, region):
             finding.causes = [
                 _cause(Suspect(REGISTRY["cache.not_written"], {}), "partial", np.nan, [model[target].role])
             ]

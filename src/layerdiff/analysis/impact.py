@@ -9,6 +9,7 @@ from layerdiff.graph.evaluate import Evaluator
 from layerdiff.graph.plan import Changes
 from layerdiff.graph.run import spread_out
 from layerdiff.numerics.formats import Array
+from layerdiff.numerics.sampling import log_softmax
 
 _ROWS = 32
 _AT_ONCE = 5
@@ -26,14 +27,8 @@ def measure_impacts(evaluator: Evaluator, variants: Sequence[Changes]) -> list[I
 
 def impact_of(right: Array, changed: Array) -> Impact:
     """For two sets of logits `[rows, vocabulary]`."""
-
-    def log_probabilities(logits: Array) -> Array:
-        shifted = logits - logits.max(axis=-1, keepdims=True)
-        result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True, dtype=np.float64))
-        return result
-
     with np.errstate(all="ignore"):
-        expected = log_probabilities(right)
-        divergence = (np.exp(expected) * (expected - log_probabilities(changed))).sum(axis=-1).mean()
+        expected = log_softmax(right)
+        divergence = (np.exp(expected) * (expected - log_softmax(changed))).sum(axis=-1).mean()
     agreeing = (right.argmax(axis=-1) == changed.argmax(axis=-1)) & np.isfinite(changed).all(axis=-1)
     return Impact(max(float(divergence), 0.0) if np.isfinite(divergence) else np.inf, float(agreeing.mean()))
