@@ -98,7 +98,8 @@ def fit(trial: Trial, state: State, suspects: Sequence[Suspect], base: Array) ->
                 active[index] = ((value * best[index].suspect.value) ** 0.5, gap)
                 continue
             step = _best_step(here, slope.astype(np.float64))
-            reach = float(np.sqrt(0.2 * score.square / (np.square(slope, dtype=np.float64).mean() + 1e-300)))
+            leeway = max(0.2 * score.square, _chance(score.square, here.size))
+            reach = float(np.sqrt(leeway / (np.square(slope, dtype=np.float64).mean() + 1e-300)))
             best[index] = replace(
                 score, suspect=replace(score.suspect, value_range=(max(value - reach, 0), value + reach))
             )
@@ -126,7 +127,8 @@ def tidy(trial: Trial, state: State, suspect: Suspect) -> Suspect:
     values = list(dict.fromkeys(each for each in (*rounded[:2], *named[:1], *rounded[2:]) if each != family.correct))
     squares = row_squares(trial.errors([(*state, suspect.at(each)) for each in values])).mean(axis=1) if values else []
     # The last digits of a fit absorb the engine's own rounding of the number.
-    limits = [max(1.04 * best.square, abs(each / value - 1) < 1e-3) for each in values]
+    alike = best.square + max(0.04 * best.square, _chance(best.square, trial.observed.size))
+    limits = [max(alike, abs(each / value - 1) < 1e-3) for each in values]
     value = next((each for each, square, limit in zip(values, squares, limits, strict=True) if square <= limit), value)
     meaning = next((f" ({name})" for name, each in family.known.items() if each == value), "")
     label = "" if suspect.fault.explanation.endswith(family.name) else f"{family.name} "
@@ -135,6 +137,11 @@ def tidy(trial: Trial, state: State, suspect: Suspect) -> Suspect:
     if high - low > 0.02 * value:
         detail += f"; {low:.3g} to {high:.3g} would fit"
     return replace(best.suspect.at(value), detail=detail)
+
+
+def _chance(square: float, count: int) -> float:
+    """How far a fit to `count` values can get below the mean square of the true number: three standard errors."""
+    return 9 * max(square, 1) / count
 
 
 def _score(suspect: Suspect, errors: Array, base: Array) -> Score:
