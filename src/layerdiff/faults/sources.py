@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from layerdiff.faults.definition import Edit, Site, Variant
-from layerdiff.faults.edits import (
-    reweigh,
-)
+from layerdiff.faults.edits import reweigh
 from layerdiff.graph.experts import Experts
 from layerdiff.graph.node import Node, Operation
 

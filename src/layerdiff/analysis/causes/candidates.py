@@ -108,18 +108,14 @@ def head_scopes(suspect: Suspect, graph: Graph) -> list[Suspect]:
     if len(counts) > 1 or suspect.heads or (count := counts.pop()) < 2:
         return []
     choices: list[tuple[int, ...]] = [(head,) for head in range(count)]
-    for first in {1, count // 2, *(graph[name].heads for name in graph.by_role.get("k", ())[:1])} - {
-        0,
-        count,
-        count - 1,
-    }:
-        choices.append(tuple(range(first, count)))
+    firsts = {1, count // 2, *(graph[name].heads for name in graph.by_role.get("k", ())[:1])}
+    choices += [tuple(range(first, count)) for first in firsts if 0 < first < count - 1]
     return [replace(suspect, heads=heads) for heads in choices]
 
 
 def layer_scopes(suspect: Suspect, layers: Sequence[int], likely: Sequence[int]) -> list[Suspect]:
     """In one of the `likely` layers, or in a regular part of all the `layers`."""
-    if len(layers) < 2 or suspect.layers is not None:
+    if len(layers) < 2:
         return []
     half = len(layers) // 2
     parts = [layers[1:], layers[:-1], layers[::2], layers[1::2], layers[:half], layers[half:]]

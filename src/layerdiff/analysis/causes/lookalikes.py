@@ -7,7 +7,9 @@ layer output too, so one layer is run with the known fault and searched as if it
 from dataclasses import replace
 
 from layerdiff.analysis.causes.case import Case
-from layerdiff.analysis.causes.suspect import State
+from layerdiff.analysis.causes.ranking import rank, tidy
+from layerdiff.analysis.causes.screening import Screening
+from layerdiff.analysis.causes.suspect import RARE, State, Suspect
 from layerdiff.analysis.observation import Observation
 from layerdiff.faults.catalogue import list_faults
 from layerdiff.faults.definition import Fault
@@ -15,12 +17,26 @@ from layerdiff.graph.evaluate import Evaluator
 from layerdiff.numerics.formats import FLOAT32
 from layerdiff.numerics.precision import Precision
 
+_MOST = 12
 _OF_WEIGHTS = ("weight_layout", "weight_source", "dequantization")
 _MOVING_VALUES = (*_OF_WEIGHTS, "kernel", "head_mapping", "wiring")
 """The kinds that a scrambled weight can imitate."""
 
 
-def one_layer_case(case: Case, others: State, state: State) -> Case | None:
+def lookalikes(case: Case, others: State, state: State) -> list[Suspect]:
+    """The suspects that remove much of what `state` does from the error of a deep region, beside the `others`."""
+    small = _one_layer_case(case, others, state)
+    alike = [each.suspect for each in Screening(small, ()).up_to(RARE) if not each.suspect.tailored] if small else []
+    alike = [each for index, each in enumerate(alike) if sum(one.fault is each.fault for one in alike[:index]) < 3]
+    layers = {case.model[name].layer for name in case.wide.changes(state)}
+    scope = state[0].layers if layers.issuperset(case.layers) or layers == {None} else frozenset(layers)
+    scores = rank(case.wide, others, [replace(each, layers=scope) for each in alike[:_MOST]], fitted=True)
+    halfway = (case.wide.loss(others) + case.wide.loss((*others, *state))) / 2
+    near = [tidy(case.wide, others, each.suspect) for each in scores if each.loss < halfway]
+    return [each for each in near if not each.degenerate]
+
+
+def _one_layer_case(case: Case, others: State, state: State) -> Case | None:
     """A case whose trace is the output of one layer that has the faults `state`, on top of the `others`."""
     replay = case.replay.edited(case.wide.changes(others))
     changes = case.wide.changes((*others, *state))

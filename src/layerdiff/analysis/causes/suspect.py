@@ -10,8 +10,8 @@ from layerdiff.graph.node import Graph, Node
 from layerdiff.graph.run import Run
 from layerdiff.numerics.formats import Array
 
-BETWEEN_TOKENS = -1
-"""The tier of the common faults that can spare the first token. They change few weights, so they are cheap to try."""
+BETWEEN_TOKENS, COMMON, IN_ONE_OPERATION, RARE = range(4)
+"""The tiers. The first holds the common faults that can spare the first token, which change few weights."""
 _RELATING_TOKENS = {"q", "k", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache", "scores", "probs", "attn"}
 
 
@@ -83,8 +83,11 @@ class Suspect:
     def tier(self, deep: bool) -> int:
         """When it is tried: the lowest first. A deep region is dear, so there the faults of shared code go first."""
         outside_layers = not {"embed", "final_norm", "logits"}.isdisjoint(self.edits) and len(self.edits) == 1
-        tier = 2 if self.rare else int(deep and self.partial and not outside_layers)
-        return BETWEEN_TOKENS if deep and not tier and self.edits.keys() <= _RELATING_TOKENS else tier
+        if self.rare:
+            return RARE
+        if deep and self.partial and not outside_layers:
+            return IN_ONE_OPERATION
+        return BETWEEN_TOKENS if deep and self.edits.keys() <= _RELATING_TOKENS else COMMON
 
     @property
     def tailored(self) -> bool:

@@ -117,6 +117,9 @@ class Trial:
         self._remember({state: known.pop(state) for state in dict.fromkeys(states)})
         return result
 
+    def loss(self, state: State) -> float:
+        return loss(self.errors([state])[0])
+
     def _remember(self, errors: dict[State, Array]) -> None:
         """The search asks for the same states again and again, and each costs a pass through the region."""
         kept = max(_LANE_BUDGET // self.observed.size, 2)

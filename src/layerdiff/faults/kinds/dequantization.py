@@ -7,9 +7,7 @@ from functools import partial
 import numpy as np
 
 from layerdiff.faults.definition import Site, Variant, fault
-from layerdiff.faults.edits import (
-    reweigh,
-)
+from layerdiff.faults.edits import reweigh
 from layerdiff.graph.node import Operation
 from layerdiff.graph.operations import Embed, Linear
 from layerdiff.numerics.formats import Array

@@ -9,11 +9,7 @@ from typing import Any
 import numpy as np
 
 from layerdiff.faults.definition import Edit, Site, Variant, fault
-from layerdiff.faults.edits import (
-    chain,
-    reweigh,
-    view,
-)
+from layerdiff.faults.edits import chain, reweigh, view
 from layerdiff.faults.in_experts import each_expert
 from layerdiff.faults.solvers import match_columns
 from layerdiff.graph.experts import Expert, Experts
