@@ -3,11 +3,12 @@
 import random
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from engines.plain_engine import thin, varied_calls
+from engines.plain_engine import HEALTHY, Engine, thin, varied_calls
 from engines.planted import FAULTS, ORCH_FAULTS, ORCH_FAULTS_WITH_DOWN_WEIGHT
 from layerdiff import read_trace
 from layerdiff.analysis.binding import bind
@@ -200,6 +201,16 @@ def test_a_slight_shrinking_is_not_taken_for_truncation(tiny_model):
     assert blamed(report) == {"layers.1.ffn_up"}
 
 
+def test_cutting_to_bfloat16_is_not_taken_for_a_scale(tiny_model):
+    class Cutting(Engine):
+        def store(self, values):
+            return (np.asarray(values, np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
+
+    folder = tiny_model("qwen2")
+    report = check(Cutting(folder, HEALTHY["bfloat16_unfused"]).run(varied_calls(512)), folder, "layers")
+    assert {cause.id for cause in reproduced(report)} == {"precision.truncated"}, str(report)
+
+
 def test_zeros_at_the_end_of_the_model_name_no_cause(tiny_model):
     dump = run_engine(tiny_model("llama"))
     (finding,) = check(dump | {"logits": 0 * dump["logits"]}, tiny_model("llama"), "logits").findings
@@ -225,11 +236,10 @@ def test_an_unknown_fault_is_described_and_not_named(tiny_model):
 
 
 @pytest.mark.parametrize("name", ["rope_base_default", "gelu_for_silu", "norm_weight_plus_one", "kv_heads_tiled"])
-def test_no_other_cause_steps_in_when_the_true_one_is_unknown(tiny_model, monkeypatch, name):
-    for fault in list_faults():
-        if fault.kind == FAULTS[name].kind:
-            monkeypatch.delitem(definition.REGISTRY, fault.id)
-    report = check(*planted(tiny_model, name, "bfloat16_per_operation"), "layers")
+def test_no_other_cause_steps_in_when_the_true_one_is_unknown(tiny_model, name):
+    others = {fault.id: fault for fault in list_faults() if fault.kind != FAULTS[name].kind}
+    with mock.patch.dict(definition.REGISTRY, others, clear=True):  # it restores the order too, which breaks ties
+        report = check(*planted(tiny_model, name, "bfloat16_per_operation"), "layers")
     assert grade(report, set()) == "detected", str(report)
 
 

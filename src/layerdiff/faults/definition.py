@@ -8,7 +8,7 @@ from layerdiff.errors import InputError
 from layerdiff.graph.node import Graph, Node, Operation
 from layerdiff.graph.plan import Changes
 from layerdiff.graph.run import Run
-from layerdiff.numerics.formats import Array
+from layerdiff.numerics.formats import FLOAT32, Array, Format
 from layerdiff.weights.store import Store
 
 KINDS = (
@@ -70,6 +70,8 @@ class Family:
     rare: bool = False
     may_vanish: bool = False
     """Zero is a value that engines really use."""
+    imitable: tuple[float, float] = (0.0, 0.0)
+    """Between these values, biased rounding does the same, so a fit there proves nothing."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ class Site(Generic[OperationT]):
     """None in a region of several layers."""
     simulated: bool = False
     """The evidence is a known fault's, and the search is for those that look like it."""
+    working: Format = FLOAT32
+    """The engine's working type."""
 
     @property
     def own(self) -> Evidence | None:

@@ -179,6 +179,7 @@ class Case:
             self.failure.error,
             evidence,
             self.simulated,
+            replay.precision.working,
         )
         return list_suspects(site, [self.model[name] for name in self.focus], replay.graph, only or self.faults)
 

@@ -96,8 +96,12 @@ class Suspect:
 
     @property
     def degenerate(self) -> bool:
-        """Whether its fitted number could as well be zero or infinite, which makes it some other fault."""
-        return bool(self.family and not self.family.may_vanish and self.value_range and not self.value_range[0])
+        """Whether its fitted number could as well be zero, infinite or rounding, which makes it some other fault."""
+        if self.family is None:
+            return False
+        low, high = self.family.imitable
+        vanishes = self.value_range is not None and not self.value_range[0]
+        return low < self.value < high or (vanishes and not self.family.may_vanish)
 
     def at(self, value: float) -> "Suspect":
         """This member of its family."""

@@ -52,7 +52,7 @@ def settled_values(replay: Replay, names: Collection[str], rows: Array) -> dict[
     wanted = {}
     for name in names:
         observation = replay.observed.get(name)
-        if not (observation and observation.complete and np.isin(rows, observation.rows).all()):
+        if not (observation and observation.covers(rows)):
             wanted[name] = rows
     return {name: Fixed(rows, values) for name, values in replay.evaluator.as_read(wanted)}
 

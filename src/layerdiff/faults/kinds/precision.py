@@ -8,15 +8,25 @@ from itertools import product
 import numpy as np
 
 from layerdiff.faults.definition import Site, Variant, fault
-from layerdiff.faults.edits import chain, change, rebuild, rounded, view_gain
+from layerdiff.faults.edits import after, chain, change, rebuild, rounded, view_gain
 from layerdiff.faults.varieties import OddNorm, OddSoftmax, TiledLinear
 from layerdiff.graph.attention import Attending, Cache, Mix, Scores, Softmax
 from layerdiff.graph.node import Operation
 from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm
 from layerdiff.graph.rope import Rope
-from layerdiff.numerics.formats import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, Array, BlockFormat, Format
+from layerdiff.numerics.formats import (
+    BFLOAT16,
+    FLOAT8_E4M3,
+    FLOAT8_E5M2,
+    FLOAT16,
+    Array,
+    BlockFormat,
+    Format,
+    Truncated,
+)
 from layerdiff.numerics.precision import Point
 
+_TRUNCATION_ERROR = 0.1
 _SMALL_ERROR = 0.3  # rounding alone makes no larger error than this in one operation
 
 
@@ -98,6 +108,21 @@ def _running_sum(site: Site[Linear]) -> Iterator[Variant]:
                     f"in {each.name}, after every {tile} terms" if tile > 1 else f"in {each.name}, after every term"
                 )
                 yield Variant(edit, detail, {"format": each.name, "tile": tile, "parts": parts}, rare=True)
+
+
+@fault(
+    "precision.truncated",
+    (Embed, Linear, Norm, Rope, Mix, Activation, Add),
+    does="Values are cut to bfloat16 and not rounded, so each comes out a little too small",
+    needs="rounding to the nearest value",
+    fix="add 0x7FFF and the lowest kept bit before shifting, or use the library's conversion",
+)
+def _truncated(site: Site[Operation]) -> Iterator[Variant]:
+    # Where an engine cuts is not known, so only the mean loss is imitated. The rest is as large as rounding's noise.
+    kept = 1 - Truncated(BFLOAT16.name, BFLOAT16.bits).shrink
+    for cuts in (1, 2, 3) if site.working == BFLOAT16 and site.error < _TRUNCATION_ERROR else ():
+        edit = after(partial(np.multiply, np.float32(kept**cuts)))
+        yield Variant(edit, f"by about {1 - kept**cuts:.1%} in each operation", {"cuts": cuts}, rare=cuts > 2)
 
 
 @fault(

@@ -11,7 +11,7 @@ from layerdiff.graph.attention import Scores, Softmax
 from layerdiff.graph.node import Context, Graph, Node, Operation
 from layerdiff.graph.operations import Activation, Add, Embed, Linear, Norm
 from layerdiff.graph.rope import Rope
-from layerdiff.numerics.formats import Array
+from layerdiff.numerics.formats import BFLOAT16, Array
 
 _DISTINCT_ROLES = ("embed", "scores", "attn_out", "ffn_out", "logits")
 """Scaling any other linear step gives the same result as scaling one of these."""
@@ -19,6 +19,11 @@ _DISTINCT_ROLES = ("embed", "scores", "attn_out", "ffn_out", "logits")
 
 def _times(value: float) -> Callable[[Array], Array]:
     return partial(np.multiply, np.float32(value))
+
+
+def _imitable(site: Site[Operation]) -> tuple[float, float]:
+    """The factors that a chain of casts gives if each cuts values to bfloat16."""
+    return (0.97, 1.0) if site.working == BFLOAT16 and site.node.role != "scores" else (0.0, 0.0)
 
 
 def _known_factors(graph: Graph) -> dict[str, float]:
@@ -83,7 +88,9 @@ def _constant(site: Site[Operation]) -> Iterator[Family | Variant]:
     if at_end or not rare or isinstance(site.operation, Norm | Add) or site.node.role == "ffn_gate":
         rare &= not at_end
         grid = (1 / 8, 0.7, 1.4, 8) if site.node.role in ("scores", "embed") else (0.5, 2)
-        yield Family("factor", lambda value: edit(_times(value)), grid + usual, 1.0, known, rare=rare)
+        yield Family(
+            "factor", lambda value: edit(_times(value)), grid + usual, 1.0, known, rare=rare, imitable=_imitable(site)
+        )
         yield Variant(after(np.negative), "by −1", {"factor": -1}, rare=True)
 
 
@@ -104,7 +111,9 @@ def _term(site: Site[Linear | Add | Embed]) -> Iterator[Family]:
         terms = ("stream", "branch") if isinstance(operation, Add) else ("product",)
         for index, term in enumerate(terms):
             edit = partial(lambda index, value: before(index, _times(value)), index)
-            yield Family("factor", edit, (0.5, 2), 1.0, known, {"term": term}, rare=site.evidence is None)
+            yield Family(
+                "factor", edit, (0.5, 2), 1.0, known, {"term": term}, site.evidence is None, imitable=_imitable(site)
+            )
 
 
 @fault(
