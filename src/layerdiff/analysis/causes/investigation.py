@@ -156,14 +156,15 @@ class Investigation:
         for focus in self._foci(target):
             case = Case(self.replay, self.model, target, self.results, focus, self._deadline)
             search = Search(case)
+            witnesses = self._witnesses(case)
             try:
                 state = search.run(hints)
-                explanations = explain(search, state, self._witnesses(case), hints) if state else []
+                explanations = explain(search, state, witnesses, hints) if state else []
             except OutOfTime:
                 self.unsolved[target] = self._partial(search)
                 raise
             if state:
-                if not any(each.vague for each in explanations) and self._accept(search, explanations):
+                if explanations and not any(each.vague for each in explanations) and self._accept(search, explanations):
                     return
             elif any(self._allow_hidden_rounding(case, each) for each in dict.fromkeys([search.best, ()])):
                 return

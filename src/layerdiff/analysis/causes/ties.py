@@ -17,6 +17,7 @@ from layerdiff.numerics.formats import Array
 _SPECIFIC = KINDS[: KINDS.index("wiring")]
 _SAME_MATHS = 0.03  # distance between two effects, over their size; fitted numbers are not exact
 _BYPASS = ("missing_or_extra_op.skipped", "wiring.input")  # a norm whose result nothing reads is skipped
+_FAINT = 6.0  # in units of noise
 _MOST_KINDS = 3
 _TABLE_HANDICAP = 3
 
@@ -39,7 +40,7 @@ class Explanation:
 
 
 def explain(search: Search, state: State, witnesses: Sequence[str], hints: Sequence[Suspect]) -> list[Explanation]:
-    """Drop the faults that are not needed, and weigh each of the rest against its rivals."""
+    """Drop the faults that are not needed, and weigh each of the rest against its rivals. Empty if they are refuted."""
     case, known = search.case, {each.key for each in hints}
     hinted = all(each.key in known and not each.solved for each in state)
     for suspect in state if len(state) > 1 else ():
@@ -48,6 +49,8 @@ def explain(search: Search, state: State, witnesses: Sequence[str], hints: Seque
             state = rest
     if hinted:  # a fault that is known to be in the engine beats any new one
         return [Explanation(suspect) for suspect in state]
+    if _refuted_elsewhere(case, state, witnesses):
+        return []
     if len(state) > 1:  # two wrong causes can add up to one right one
         singles = [score.suspect for score in rank(case.wide, (), search.rivals((), state), fitted=True)[:2]]
         state = next(((each,) for each in singles if case.reproduces((each,))), state)
@@ -57,6 +60,26 @@ def explain(search: Search, state: State, witnesses: Sequence[str], hints: Seque
         rivals = [suspect, *(each for each in search.rivals(others, (suspect,)) if each is not suspect)]
         explanations.append(_weigh(case, others, rivals, witnesses))
     return explanations
+
+
+def _refuted_elsewhere(case: Case, state: State, witnesses: Sequence[str]) -> bool:
+    """Whether a number was fitted to a faint error, and makes the same node of another failing layer much worse.
+
+    On one faint error, many a wrong cause has a number that fits. The true one has the same number in each layer.
+    """
+    if len(witnesses) < 2 or not any(each.family for each in state) or case.failure.ratio > _FAINT:
+        return False
+    for name in witnesses:
+        before, after = row_squares(_witness_trial(case, name).errors([(), state])).mean(axis=1)
+        if after > 4 * before:
+            return True
+    return False
+
+
+def _witness_trial(case: Case, witness: str, given: State = ()) -> Trial:
+    replay = case.replay
+    rows = spread_out(replay.observed[witness].rows, 48)
+    return Trial(replay, witness, rows, replay.region(witness), case.deadline, given=given)
 
 
 def _fit_alike(squares: Array, size: int) -> Array:
@@ -143,9 +166,7 @@ def _coincide(trial: Trial, outputs: Array, first: int, second: int) -> bool:
 
 def _cross_examine(case: Case, others: State, fitting: list[Suspect], witness: str) -> list[Suspect]:
     """The same node of another layer, if it has the same fault, can break a tie."""
-    replay = case.replay
-    rows = spread_out(replay.observed[witness].rows, 48)
-    trial = Trial(replay, witness, rows, replay.region(witness), case.deadline, given=(*others, fitting[0]))
+    trial = _witness_trial(case, witness, (*others, fitting[0]))
     squares = row_squares(trial.errors([(*others, each) for each in fitting])).mean(axis=1)
     if squares.min() > 2:
         return fitting

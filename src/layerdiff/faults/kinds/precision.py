@@ -121,7 +121,7 @@ def _truncated(site: Site[Operation]) -> Iterator[Variant]:
     # Where an engine cuts is not known, so only the mean loss is imitated. The rest is as large as rounding's noise.
     kept = 1 - Truncated(BFLOAT16.name, BFLOAT16.bits).shrink
     for cuts in (1, 2, 3) if site.working == BFLOAT16 and site.error < _TRUNCATION_ERROR else ():
-        edit = after(partial(np.multiply, np.float32(kept**cuts)))
+        edit = after(partial(np.multiply, np.float32(kept if isinstance(site.operation, Add) else kept**cuts)))
         yield Variant(edit, f"by about {1 - kept**cuts:.1%} in each operation", {"cuts": cuts}, rare=cuts > 2)
 
 
