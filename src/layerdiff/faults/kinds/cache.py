@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from layerdiff.faults.definition import Edit, Site, Variant, fault
-from layerdiff.faults.edits import Wrapped, after, around, by_call, change, moving_rows, relative, rewire
+from layerdiff.faults.edits import Wrapped, after, around, by_call, change, moving_rows, rewire
+from layerdiff.faults.places import relative
 from layerdiff.faults.solvers import match_rows
 from layerdiff.faults.wording import moves
 from layerdiff.graph.attention import Cache, Mix, Scores, Softmax, Visibility

@@ -6,18 +6,8 @@ from functools import partial
 import numpy as np
 
 from layerdiff.faults.definition import Edit, Site, Variant, fault
-from layerdiff.faults.edits import (
-    after,
-    around,
-    before,
-    by_call,
-    change,
-    earlier_values,
-    moving_rows,
-    place_text,
-    relative,
-    with_extra,
-)
+from layerdiff.faults.edits import after, around, before, by_call, change, moving_rows, with_extra
+from layerdiff.faults.places import earlier_values, place_text, relative
 from layerdiff.faults.solvers import match_columns, match_rows, term_factors
 from layerdiff.faults.varieties import OddNorm, OddRope
 from layerdiff.faults.wording import counted, moves, ranges

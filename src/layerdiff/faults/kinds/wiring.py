@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from layerdiff.faults.definition import Site, Variant, fault
-from layerdiff.faults.edits import around, chain, earlier_values, place_text, relative, rewire
+from layerdiff.faults.edits import around, chain, rewire
 from layerdiff.faults.in_experts import each_expert
+from layerdiff.faults.places import earlier_values, place_text, relative
 from layerdiff.graph.attention import Cache, Scores
 from layerdiff.graph.experts import Experts
 from layerdiff.graph.node import Context, Node, Operation
