@@ -9,7 +9,7 @@ from engines.porting_mistakes import MISTAKES
 from engines.rounding import round_to
 from layerdiff.analysis.resemblance import resemblances
 from porting import thinned, traced
-from scoring import blamed, run_engine
+from scoring import blamed, quantised, run_engine
 
 
 def only(dump, *roles):
@@ -102,6 +102,22 @@ def test_scores_in_other_units_are_right_only_if_the_softmax_knows(tiny_model, f
 def test_queries_that_are_scaled_twice(tiny_model):
     dump = run_with(tiny_model("llama"), "layers.0.q_rope", lambda values: values / np.float32(32**0.5))
     assert blamed(unsearched(dump, tiny_model("llama"))) == {"layers.0.q_rope"}
+
+
+def test_activations_in_larger_blocks_than_the_weights(tiny_model):
+    class OneScaleForARow(Engine):
+        def linear(self, role, inputs):
+            step = np.abs(inputs).max(axis=1, keepdims=True) / 127
+            return super().linear(role, np.rint(inputs / step) * step)
+
+        def gated(self, gate, up):  # an outlier, as real models have
+            return super().gated(gate, up) + np.where(np.arange(352) == 3, 100, 0).astype(np.float32)
+
+    file = quantised(tiny_model("llama"), "Q8_0")
+    dump = OneScaleForARow(tiny_model("llama"), gguf=file).run(varied_calls(400))
+    report = unsearched(only(dump, "ffn_act", "ffn_out"), file)
+    assert {node.status for node in report.nodes if node.name.endswith("ffn_out")} == {"agrees"}
+    assert any("quantised in blocks of" in note for note in report.notes)
 
 
 def test_a_naive_sum_over_the_vocabulary(smollm_folder):

@@ -93,6 +93,11 @@ def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[A
     if not precision.quantised_operands and any(tensor.block > 1 for tensor in store.tensors.values()):
         imitation = _on(Linear, rounded({"operand": Q8_0}))
         yield Allowance("Activations are quantised to 8 bits", replace(precision, quantised_operands=True), [imitation])
+    for block in (64, 128, 256) if precision.quantised_operands else ():
+        if block > precision.operand_block:
+            imitation = _on(Linear, rounded({"operand": replace(Q8_0, block=block)}))
+            looser = replace(precision, operand_block=block)
+            yield Allowance(f"Activations are quantised in blocks of {block}", looser, [imitation])
     working = precision.working
     for tile in (256, 128, 64, 32, 16, 8) if working != FLOAT32 else ():
         if precision.at("partial_sum") == FLOAT32 or tile < precision.tile:

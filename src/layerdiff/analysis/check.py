@@ -136,7 +136,9 @@ def _sweep(
             if isinstance(node.operation, Linear) and tensors[node.operation.weight.name].block > 1
         )
         # Quantised activations would show in every row, so their absence is proof, and allows a finer check.
-        if sum(results[name].row_ratios.max() < 0.15 for name in products) > len(products) / 4:
+        # Of a few rows, all can be that close by luck.
+        ratios = [results[name].row_ratios for name in products]
+        if sum(each.max() < (0.15 if len(each) >= 8 else 0.05) for each in ratios) > len(products) / 4:
             replay = replace(replay, precision=replace(replay.precision, quantised_operands=False))
             results |= replay.judge(replay.affected(products))
     return replay, results

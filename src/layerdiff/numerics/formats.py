@@ -104,7 +104,6 @@ BFLOAT16 = Format("bfloat16", 8)
 FLOAT8_E4M3 = Format("float8_e4m3", 4, 448.0, 2.0**-9)
 FLOAT8_E5M2 = Format("float8_e5m2", 3, 57344.0, 2.0**-16)
 Q8_0 = BlockFormat("q8_0", 32, 127)
-Q8_K = BlockFormat("q8_K", 256, 127)
 
 _SPELLINGS = {
     FLOAT32: ("float32", "f32", "fp32"),

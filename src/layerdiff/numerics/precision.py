@@ -37,6 +37,8 @@ class Precision:
     """Activations are cast to a 16-bit weight's type before the product, as in ggml."""
     quantised_operands: bool = False
     """Activations are quantised to 8 bits before a product with a quantised weight."""
+    operand_block: int = 32
+    """The number of those that share a scale, unless the weight's blocks are larger."""
     tile: int = 32
     """The number of terms between two roundings of a partial sum."""
 

@@ -6,11 +6,12 @@ and several draws say how far the result can move.
 """
 
 import math
+from dataclasses import replace
 from functools import cache, lru_cache
 
 import numpy as np
 
-from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Q8_0, Q8_K, Array, BlockFormat, Format
+from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Q8_0, Array, BlockFormat, Format
 from layerdiff.numerics.precision import Point, Precision
 
 _POOL = 1 << 18
@@ -113,7 +114,7 @@ class Noise(Rounding):
         cast = precision.at("weight").spread
         cast *= cast > stored.spread
         if weight_block > 1 and precision.quantised_operands:
-            values = self._quantise(values, Q8_K if weight_block == Q8_K.block else Q8_0)
+            values = self._quantise(values, replace(Q8_0, block=max(weight_block, precision.operand_block)))
         shrink = precision.at("operand").shrink + precision.at("weight").shrink
         return self._jitter(values, math.hypot(operand, cast, self._summing("partial_sum", values.shape[-1])), shrink)
 
