@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import layerdiff
-from engines.plain_engine import CONVENTIONS, HEALTHY, Engine, role_of, thin, varied_calls
+from engines.plain_engine import HEALTHY, Conventions, Engine, role_of, thin, varied_calls
 from engines.porting_mistakes import MISTAKES
 from engines.rounding import round_to
 from layerdiff.analysis.resemblance import resemblances
@@ -80,10 +80,10 @@ def test_one_faint_row_is_not_taken_for_partial_sums(tiny_model):
 
 
 @pytest.mark.parametrize("length", [1, 12])
-@pytest.mark.parametrize("convention", ["scale_in_query_weights", "scale_in_rotated_query"])
-def test_a_moved_score_scale(tiny_model, convention, length):
+@pytest.mark.parametrize("conventions", [Conventions(False, "weights"), Conventions(True, "q_rope")])
+def test_a_moved_score_scale(tiny_model, conventions, length):
     folder, calls = tiny_model("qwen3"), varied_calls(400, lengths=[length])
-    dump = run_engine(folder, rounding="bfloat16_unfused", conventions=CONVENTIONS[convention], calls=calls)
+    dump = run_engine(folder, rounding="bfloat16_unfused", conventions=conventions, calls=calls)
     scattered = {name: dump[name] for name in ("tokens", "layers.2.q_rope", "layers.3.out")}
     for trace in (dump, scattered):
         assert unsearched(trace, folder).verdict == "agrees"

@@ -10,7 +10,6 @@ from layerdiff.analysis.causes.investigation import Solved
 from layerdiff.analysis.causes.suspect import changes_of
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.replay import Replay
-from layerdiff.analysis.score_scale import KEY_ROLES, QUERY_ROLES
 from layerdiff.faults.edits import chain, change, reweigh
 from layerdiff.faults.varieties import OddSoftmax
 from layerdiff.graph.attention import Scores
@@ -20,6 +19,8 @@ from layerdiff.graph.plan import Changes
 from layerdiff.graph.rope import Rope, halves_to_adjacent
 from layerdiff.weights.store import Weight
 
+QUERY_ROLES = ("q", "q_norm", "q_rope")
+KEY_ROLES = ("k", "k_norm", "k_rope", "k_cache")
 _CONSTANTS = ("scale.constant", "scale.attention_factor", "norm.divisor")
 CAP_IN_SOFTMAX = "The scores were captured before their soft cap, which is applied after them."
 OTHER_LAYOUT = (

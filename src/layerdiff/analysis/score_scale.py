@@ -7,13 +7,12 @@ from itertools import chain
 
 import numpy as np
 
+from layerdiff.analysis.conventions import KEY_ROLES, QUERY_ROLES, other_rope_layout
 from layerdiff.analysis.judge import Comparison
 from layerdiff.analysis.replay import Replay
 from layerdiff.graph.attention import Scores
 from layerdiff.graph.node import Graph
 
-QUERY_ROLES = ("q", "q_norm", "q_rope")
-KEY_ROLES = ("k", "k_norm", "k_rope", "k_cache")
 _LOG2_E = math.log2(math.e)  # for a softmax by powers of two
 _EARLY = ((1.0, 1.0), (0.5, 1.0), (1.0, _LOG2_E))
 _FORMS = {QUERY_ROLES: _EARLY, KEY_ROLES: _EARLY, ("scores",): ((-1.0, 1.0), (0.0, _LOG2_E))}
@@ -39,9 +38,12 @@ def without_moved_scale(replay: Replay, results: Mapping[str, Comparison], notes
         return None
     # An engine that scales twice, or never, has the same values, and only what comes after them tells.
     role = "probs" if graph[first[-1]].role == "scores" else "scores"
-    later = plain.judge(plain.frontier([f"layers.{graph[first[-1]].layer}.{role}"])[:1])
-    mended = any(each.error < results[name].error / 2 for name, each in later.items())
-    if not mended and (graph[first[0]].role == "scores" or any(each.fails for each in later.values())):
+    needs_proof = graph[first[0]].role == "scores"
+    if later := next(iter(plain.frontier([f"layers.{graph[first[-1]].layer}.{role}"])), None):
+        layouts = (plain.edited(changes).judge([later])[later] for changes in ({}, other_rope_layout(graph)))
+        if not any(each.error < results[later].error / 2 or not (each.fails or needs_proof) for each in layouts):
+            return None
+    elif needs_proof:
         return None
     places = " and ".join(graph[name].role for name in first)
     notes.append(f"The score scale is applied at another point. Its factor was taken out of {places}.")
@@ -59,8 +61,9 @@ def _form_at(replay: Replay, name: str, forms: tuple[tuple[float, float], ...]) 
     rows = observation.rows[:8]
     ((_, lanes),) = replay.evaluator.values({name: rows}, columns=observation.columns)
     counted = True if (judged := observation.judged(rows)) is None else judged
+    factors = {each: _factor(replay.graph, name, each) for each in forms}
     with np.errstate(all="ignore"):
-        sizes = [np.linalg.norm(np.where(counted, each, 0)) for each in (observation.select(rows), lanes[0])]
+        theirs, ours = (np.linalg.norm(np.where(counted, each, 0)) for each in (observation.select(rows), lanes[0]))
         return next(
-            (each for each in forms if abs(sizes[0] / sizes[1] / _factor(replay.graph, name, each) - 1) < 0.02), None
+            (form for form, each in factors.items() if each != 1 and abs(theirs / ours / each - 1) < 0.02), None
         )
