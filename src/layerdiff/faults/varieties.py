@@ -102,17 +102,13 @@ class OddRope(Rope):
     """Cosine and sine have changed places."""
     in_place: bool = False
     """The second member reads the first one's result."""
-    heads_as_positions: int = 0
-    """If set, the number of heads, each of which turns as if its index were its position."""
-
-    def angles(self, context: Context) -> Array:
-        if not self.heads_as_positions:
-            return super().angles(context)
-        angles: Array = np.arange(self.heads_as_positions)[:, None] * self.frequencies
-        return angles[None, None]
+    by_head: bool = False
+    """Each head turns as if its index were its position."""
 
     def apply(self, context: Context, *inputs: Array) -> Array:
-        tables = np.zeros((2, *(angles := self.angles(context)).shape[:-1], self.head_size), np.float32)
+        indices = np.arange(inputs[0].shape[-1] // self.head_size)[None, None, :, None]
+        angles = indices * self.frequencies if self.by_head else self.angles(context)
+        tables = np.zeros((2, *angles.shape[:-1], self.head_size), np.float32)
         for members in replace(self, pairing=self.table_pairing or self.pairing).pairs:
             tables[..., members] = self.magnitude * np.cos(angles), self.magnitude * np.sin(angles)
         cosine, sine = (context.rounding.at("table", table) for table in tables[:: -1 if self.swapped else 1])

@@ -108,7 +108,7 @@ def _limit(site: Site[Rope | Embed]) -> Iterator[Variant]:
     fix="broadcast the cosine and sine tables over the heads; the axes of tokens and heads have changed places",
 )
 def _head_axis(site: Site[Rope]) -> Iterator[Variant]:
-    yield Variant(lambda node: change(OddRope, heads_as_positions=node.heads)(node), rare=True)
+    yield Variant(change(OddRope, by_head=True), rare=True)
 
 
 @fault("position.other", _ON, does="Tokens get other positions", needs=_NEEDS, fix=_FIX)
