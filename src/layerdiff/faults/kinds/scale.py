@@ -84,6 +84,10 @@ def _constant(site: Site[Operation]) -> Iterator[Family | Variant]:
         known = _other_score_scales(operation, site.graph["embed"].width)
     elif isinstance(operation, Embed) and operation.scale != 1:
         known, usual = {**known, "1 / √width": 1 / operation.scale}, (1 / operation.scale, operation.scale)
+    elif isinstance(operation, Embed):  # through many layers, a fit does not find its way to a large factor
+        usual = (known["√width"],)
+    elif isinstance(operation, Scores) and operation.head_size != 64:
+        usual = (known["√head size"], known["1 / √head size"])
     at_end = site.evidence is not None and site.evidence.node.name == site.node.name
     if at_end or not rare or isinstance(site.operation, Norm | Add) or site.node.role == "ffn_gate":
         rare &= not at_end
