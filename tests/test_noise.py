@@ -117,7 +117,7 @@ def test_activations_in_larger_blocks_than_the_weights(tiny_model):
     dump = OneScaleForARow(tiny_model("llama"), gguf=file).run(varied_calls(400))
     report = unsearched(only(dump, "ffn_act", "ffn_out"), file)
     assert {node.status for node in report.nodes if node.name.endswith("ffn_out")} == {"agrees"}
-    assert any("quantised in blocks of" in note for note in report.notes)
+    assert any("in blocks of" in note for note in report.notes)
 
 
 def test_a_naive_sum_over_the_vocabulary(smollm_folder):

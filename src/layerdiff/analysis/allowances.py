@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
 from layerdiff.analysis.formats_in_use import cache_points, product_points
 from layerdiff.faults.definition import Edit
@@ -16,6 +17,7 @@ from layerdiff.numerics.formats import (
     FLOAT32,
     Q8_0,
     TRUNCATED_TF32,
+    Array,
     BlockFormat,
     Format,
 )
@@ -44,14 +46,18 @@ def _in_roles(edit: Edit, *roles: str) -> Edit:
 
 
 def _cast(store: Store, number_format: Format) -> Edit:
+    @lru_cache(maxsize=2)  # the imitations that share this edit read a weight and its bias one after the other
+    def read(weight: Weight, source: Store) -> Array:
+        return number_format.round(weight.read(source))
+
     def make(weight: Weight) -> Weight | None:
         narrow = store.tensors[weight.name].type in ("bfloat16", "float16" if number_format.bits > 8 else "")
-        return None if narrow else weight.viewed(number_format.round)
+        return None if narrow else replace(weight, reader=partial(read, weight), order=None)
 
     return chain(*(reweigh(name, make) for name in ("weight", "bias", "table", "position_table")))
 
 
-def _work_in(store: Store, number_format: Format) -> list[Edit]:
+def _work_in(number_format: Format, cast: Edit) -> list[Edit]:
     output = rounded({"output": number_format})
     styles: tuple[Edit, ...] = (
         output,
@@ -59,7 +65,7 @@ def _work_in(store: Store, number_format: Format) -> list[Edit]:
         _in_roles(output, *_KERNEL_RESULTS),
         rounded({"output": number_format, "intermediate": number_format}),
     )
-    return [chain(_cast(store, number_format), style) for style in styles]
+    return [chain(cast, style) for style in styles]
 
 
 def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[Allowance]:
@@ -70,40 +76,41 @@ def allowances(precision: Precision, store: Store, declared: bool) -> Iterator[A
             yield Allowance(note, looser, list(imitations))
 
     for each in (FLOAT16, BFLOAT16):
-        stored = _on(Cache, after(each.round))
-        imitations: tuple[Edit, ...] = stored, rounded(cache_points(each)), _in_roles(stored, "v_cache")
-        yield from allowing(f"The KV cache holds {each.name}", cache_points(each), *imitations)
+        stored, points = _on(Cache, after(each.round)), cache_points(each)
+        online = rounded({"cache": each, "query": each})  # it rounds other probabilities than the final ones
+        imitations: tuple[Edit, ...] = stored, rounded(points), online, _in_roles(stored, "v_cache")
+        yield from allowing(f"The KV cache holds {each.name}", points, *imitations)
         if declared:
             continue
-        inputs = _on(Linear, rounded({"operand": each}))
+        inputs, cast = _on(Linear, rounded({"operand": each})), _cast(store, each)
         name = "TF32 or float16" if each == FLOAT16 else each.name
-        imitations = (
-            inputs,
-            _cast(store, each),
-            chain(inputs, _cast(store, each)),
-            chain(_cast(store, each), rounded({"operand": each, **cache_points(each)})),
-        )
+        imitations = inputs, cast, chain(inputs, cast), chain(cast, rounded({"operand": each, **points}))
         yield from allowing(f"Weights or the inputs of products are cast to {name}", product_points(each), *imitations)
         if each == FLOAT16:
             truncating = _on(Linear, chain(before(0, TRUNCATED_TF32.round), _cast(store, TRUNCATED_TF32)))
             yield from allowing("The inputs of products are cut to TF32", product_points(TRUNCATED_TF32), truncating)
         if precision.working.bits > each.bits:
-            yield Allowance(f"The engine works in {each.name}", replace(precision, working=each), _work_in(store, each))
+            yield Allowance(f"The engine works in {each.name}", replace(precision, working=each), _work_in(each, cast))
     yield from allowing("The KV cache is quantised to 8 bits", {"cache": Q8_0}, _on(Cache, after(Q8_0.round)))
-    if not precision.quantised_operands and any(tensor.block > 1 for tensor in store.tensors.values()):
-        imitation = _on(Linear, rounded({"operand": Q8_0}))
-        yield Allowance("Activations are quantised to 8 bits", replace(precision, quantised_operands=True), [imitation])
-    for block in (64, 128, 256) if precision.quantised_operands else ():
-        if block > precision.operand_block:
-            imitation = _on(Linear, rounded({"operand": replace(Q8_0, block=block)}))
-            looser = replace(precision, operand_block=block)
-            yield Allowance(f"Activations are quantised in blocks of {block}", looser, [imitation])
+    if any(tensor.block > 1 for tensor in store.tensors.values()):
+        yield from _quantised_activations(precision)
+    if precision.working != FLOAT32:
+        yield from _partial_sums(precision, _cast(store, precision.working))
+
+
+def _quantised_activations(precision: Precision) -> Iterator[Allowance]:
+    larger = [block for block in (64, 128, 256) if block > precision.operand_block]
+    for block in larger if precision.quantised_operands else [Q8_0.block]:
+        looser = replace(precision, quantised_operands=True, operand_block=block)
+        imitation = _on(Linear, rounded({"operand": replace(Q8_0, block=block)}))
+        yield Allowance(f"Activations are quantised to 8 bits, in blocks of {block}", looser, [imitation])
+
+
+def _partial_sums(precision: Precision, cast: Edit) -> Iterator[Allowance]:
     working = precision.working
-    for tile in (256, 128, 64, 32, 16, 8) if working != FLOAT32 else ():
+    for tile in (256, 128, 64, 32, 16, 8):
         if precision.at("partial_sum") == FLOAT32 or tile < precision.tile:
             looser = replace(precision.allowing({"partial_sum": working}), tile=tile)
             tiled = (change(TiledLinear, tile=tile, sum_format=working, rounds_parts=parts) for parts in (False, True))
-            imitated = [
-                chain(_on(Linear, chain(_cast(store, working), each)), rounded({"output": working})) for each in tiled
-            ]
+            imitated = [chain(_on(Linear, chain(cast, each)), rounded({"output": working})) for each in tiled]
             yield Allowance(f"Partial sums of products are kept in {working.name}", looser, imitated, tile >= 16)
