@@ -5,6 +5,7 @@ import pytest
 
 import layerdiff
 from engines.plain_engine import HEALTHY, Conventions, Engine, role_of, thin, varied_calls
+from engines.planted import FAULTS
 from engines.porting_mistakes import MISTAKES
 from engines.rounding import round_to
 from layerdiff.analysis.resemblance import resemblances
@@ -39,6 +40,11 @@ def test_the_working_type_behind_float32_values(tiny_model, role, working, lengt
     dump = run_engine(tiny_model("qwen2"), rounding=rounding, calls=varied_calls(400, lengths=[length]))
     report = unsearched(only(dump, role), tiny_model("qwen2"))
     assert (report.verdict, report.precision) == ("agrees", working)
+
+
+def test_one_narrow_branch_is_not_the_working_type(tiny_model):
+    dump = run_engine(tiny_model("llama"), FAULTS["down_sum_kept_in_float16"])
+    assert unsearched(only(dump, "attn_residual", "out"), tiny_model("llama")).verdict != "agrees"
 
 
 def test_tf32_from_the_last_logits_of_a_real_model(smollm_folder):

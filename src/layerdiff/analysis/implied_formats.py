@@ -16,11 +16,16 @@ _FEWEST_VALUES = 24
 
 
 def branch_format(graph: Graph, observed: Mapping[str, Observation]) -> Format:
-    """That of the branches which are added to a float32 residual stream."""
-    steps = list(_residual_steps(graph, observed))
-    shown = [each for index in spread_out(np.arange(len(steps)), _STEPS) if (each := _added_format(*steps[index]))]
-    # Where one branch dwarfs the other their sum looks wider than they are, so the narrowest third decides.
-    return sorted(shown, key=lambda each: each.bits)[len(shown) // 3] if shown else FLOAT32
+    """That of all the branches which are added to a float32 residual stream, where no product of a layer shows it."""
+    if any(isinstance(each.node.operation, Linear) and each.node.layer is not None for each in observed.values()):
+        return FLOAT32
+    steps, formats = list(_residual_steps(graph, observed)), []
+    for role in {after.node.role for _, after, _ in steps}:
+        own = [step for step in steps if step[1].node.role == role]
+        shown = [each for index in spread_out(np.arange(len(own)), _STEPS) if (each := _added_format(*own[index]))]
+        # Where one branch dwarfs the other their sum looks wider than they are, so the narrowest third decides.
+        formats += sorted(shown, key=lambda each: each.bits)[len(shown) // 3 :][:1]
+    return max(formats, key=lambda each: each.bits, default=FLOAT32)
 
 
 def _residual_steps(
