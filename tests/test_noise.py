@@ -150,3 +150,13 @@ def test_unrelated_logits_never_agree_however_large_the_noise(tiny_model):
         for logits in [round_to(np.random.default_rng(seed).standard_normal((1, 512)), "bfloat16")]
     ]
     assert {report.verdict for report in reports} == {"diverges", "inconclusive"}
+
+
+def test_a_faint_error_on_more_rows_than_the_search_uses(tiny_model):
+    generator = np.random.default_rng(0)
+
+    def shaken(values):
+        return values * (1 + 3e-4 * generator.normal(size=values.shape)).astype(np.float32)
+
+    dump = run_with(tiny_model("llama"), "layers.0.ffn_up", shaken, length=200)
+    assert blamed(layerdiff.check(only(dump, "ffn_norm", "ffn_up"), tiny_model("llama"))) == {"layers.0.ffn_up"}

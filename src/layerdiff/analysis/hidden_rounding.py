@@ -20,7 +20,7 @@ from layerdiff.graph.attention import Attending, Cache
 from layerdiff.graph.black_box import BlackBox
 from layerdiff.graph.operations import Linear
 from layerdiff.graph.run import spread_out
-from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
+from layerdiff.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array
 from layerdiff.numerics.precision import Precision
 
 _LARGEST_ERROR = 0.2
@@ -36,12 +36,16 @@ class HiddenRounding:
     """The user gave the working type, or the trace lists all of its engine's rounding."""
     notes: list[str] = field(default_factory=list)
 
-    def find(self, replay: Replay, failures: Mapping[str, Comparison], thorough: bool) -> Precision:
-        """The replay's precision, with more rounding if the errors show it."""
+    def find(self, replay: Replay, failures: Mapping[str, Comparison], searched: Array | None = None) -> Precision:
+        """The replay's precision, with more rounding if the errors show it.
+
+        Once a search has found no fault, the look is more thorough, and `failures` are of the rows that it `searched`.
+        """
+        thorough = searched is not None
         if not thorough and "logits" in failures and (looser := self._behind_logits(replay)):
             return looser
         for name in islice(_witnesses(replay, failures, thorough), _MOST_NODES):
-            witness = Witness(replay, name, failures[name], _ROWS)
+            witness = Witness(replay, name, failures[name], _ROWS, searched)
             options = allowances(replay.precision, replay.store, self.declared)
             if allowance := witness.shown([each for each in options if witness.is_worth_trying(each, thorough)]):
                 self.notes.append(f"{allowance.note}: the error at {name} has the pattern of that rounding.")

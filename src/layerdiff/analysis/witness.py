@@ -13,6 +13,7 @@ from layerdiff.analysis.replay import Replay
 from layerdiff.analysis.resemblance import Resemblance, resemblances
 from layerdiff.faults.edits import within_scopes
 from layerdiff.graph.run import spread_out
+from layerdiff.numerics.formats import Array
 
 _DRAWN_ROWS = 128  # over all draws
 _FEWEST_DRAWS = 4
@@ -28,13 +29,15 @@ def is_deep(region: Sequence[str]) -> bool:
 
 
 class Witness:
-    """At most `count` rows of a node."""
+    """At most `count` rows of a node, out of those that `failure` was `measured` on: by default, all."""
 
-    def __init__(self, replay: Replay, name: str, failure: Comparison, count: int) -> None:
+    def __init__(
+        self, replay: Replay, name: str, failure: Comparison, count: int, measured: Array | None = None
+    ) -> None:
         self.replay, self.name, self.failure = replay, name, failure
         self.region = replay.region(name)
         self.deep = is_deep(self.region)
-        rows = replay.observed[name].rows
+        rows = self._measured = replay.observed[name].rows if measured is None else measured
         rows = rows[failure.bad_rows] if failure.bad_rows.mean() < 0.7 and failure.ratio > 12 else rows
         self.rows = rows[:count] if self.deep else spread_out(rows, count)
         self.columns = column_limit(replay, name, failure.bad_channels)
@@ -53,7 +56,7 @@ class Witness:
     def shown(self, options: Sequence[Allowance]) -> Allowance | None:
         """The one whose pattern the error holds most clearly, if it holds any."""
         # An imitation also holds the rounding that is allowed already, so what it explains must be more than that.
-        size = np.median(self.failure.row_ratios[np.searchsorted(self.replay.observed[self.name].rows, self.rows)])
+        size = np.median(self.failure.row_ratios[np.searchsorted(self._measured, self.rows)])
         found = [
             (each.correlation, allowance)
             for allowance in options

@@ -107,7 +107,7 @@ class Investigation:
         """Loosen the precision where the errors carry the pattern of some harmless rounding."""
         replay = self.replay.edited(case.wide.changes(state)) if case else self.replay
         errors = {case.target: case.measure(state)} if case else {name: self.results[name] for name in self.unexplained}
-        precision = self.hidden.find(replay, errors, thorough=case is not None)
+        precision = self.hidden.find(replay, errors, case.wide.rows if case else None)
         if precision == self.replay.precision:
             return False
         self.loosen(precision)
