@@ -85,7 +85,7 @@ def test_the_card_draws_the_same_noise(name, tiny_model, card):
 ON_GPU_TOO = [*tiny_models.NAMES, *tiny_models.MORE_NAMES, "Q4_0", "Q8_0"]
 
 
-@pytest.mark.parametrize("name", ON_GPU_TOO if torch.cuda.is_available() else ["qwen2"])
+@pytest.mark.parametrize("name", ON_GPU_TOO if torch.cuda.is_available() else ["qwen2", "phi3"])
 def test_every_suspect_computes_the_same(name, tiny_model, card):
     path = quantised(tiny_model("qwen2"), name) if name.startswith("Q") else tiny_model(name)
     model, wanted = layerdiff.load_model(path), {"layers.1.out": RUN.positions}

@@ -66,9 +66,10 @@ def _transposed(site: Site[Linear | Embed]) -> Iterator[Variant]:
 )
 def _width(site: Site[Linear]) -> Iterator[Variant]:
     def square(other_way: bool, flat: Array, weight: Weight, outputs: int) -> Array:
-        size, matrix = min(weight.shape), np.zeros(weight.shape, np.float32, like=flat)
-        part = flat[: size * size].reshape(size, size)
-        matrix[:size, :size] = part.T if other_way != weight.transposed else part
+        size, first, inputs = min(weight.shape), weight.first, weight.shape[1]
+        matrix = np.zeros((outputs, inputs), np.float32, like=flat)
+        part = flat[first * inputs :][: size * size].reshape(size, size)
+        matrix[first : first + size, :size] = part.T if other_way != weight.transposed else part
         return matrix
 
     if site.node.role in ("ffn_gate", "ffn_up", "ffn_out"):
