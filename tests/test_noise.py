@@ -1,7 +1,10 @@
 """Rounding that no captured format shows must not alarm, and must not excuse a small fault either."""
 
+import shutil
+
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import layerdiff
 from engines.plain_engine import HEALTHY, Conventions, Engine, role_of, thin, varied_calls
@@ -160,3 +163,13 @@ def test_a_faint_error_on_more_rows_than_the_search_uses(tiny_model):
 
     dump = run_with(tiny_model("llama"), "layers.0.ffn_up", shaken, length=200)
     assert blamed(layerdiff.check(only(dump, "ffn_norm", "ffn_up"), tiny_model("llama"))) == {"layers.0.ffn_up"}
+
+
+@pytest.mark.parametrize("rounding", ["float32_tf32", "float32_truncated_tf32"])
+def test_tf32_rounds_a_captured_cache_as_it_reads_it(tiny_model, tmp_path, rounding):
+    folder = shutil.copytree(tiny_model("qwen2"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    weights["model.layers.0.self_attn.k_proj.bias"][15] = 300  # the slowest RoPE band, so all keys share it
+    save_file(weights, folder / "model.safetensors")
+    dump = only(run_engine(folder, rounding=rounding), "q_rope", "k_cache", "v_cache", "attn")
+    assert layerdiff.check(dump, folder, precision="tf32", budget=0).verdict == "agrees"

@@ -126,6 +126,8 @@ class Observation:
         values = self.select(rows)
         known = ~self._masked(values) if self.node.role == "scores" else None
         lanes = rounding.stored(values[None], self.format, self.step)
+        if self.node.operation.copies:
+            lanes = rounding.from_cache(lanes, self.format)
         if self.copies and known is None:
             lanes = rounding.moved(lanes, np.abs([copy.select(rows) - values for copy in self.copies]).max(axis=0))
         return lanes, known

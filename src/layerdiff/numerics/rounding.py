@@ -64,6 +64,10 @@ class Rounding:
         """Values that were stored in `number_format`, or printed to a multiple of `step`."""
         return values
 
+    def from_cache(self, values: Array, number_format: Format) -> Array:
+        """A cache that was captured in `number_format`, as the products of attention read it."""
+        return values
+
     def spread(self, values: Array) -> Array | None:
         """How far rounding has moved each of the values, `[rows, width]`. None where lanes are not draws."""
         return None
@@ -99,8 +103,7 @@ class Noise(Rounding):
             return self._quantise(values, number_format)
         if point in _CASTS and number_format == self.precision.working:
             return values
-        sides = 2 if point in ("query", "probability") else 1  # a captured cache is cut only as the product reads it
-        noisy = self._jitter(values, number_format.spread, sides * number_format.shrink)
+        noisy = self._jitter(values, number_format.spread, number_format.shrink)
         if point == "table":  # a GPU's fast sine is off by as much near zero as anywhere else
             noisy += np.sign(noisy - values) * np.float32(_FAST_SINE_ERROR)
         return noisy
@@ -149,6 +152,11 @@ class Noise(Rounding):
         relative, absolute = self.storage_error(number_format, step)
         values = self._jitter(values, relative)
         return self._add(values, np.float32(absolute)) if absolute else values
+
+    def from_cache(self, values: Array, number_format: Format) -> Array:
+        # Tensor cores cast what they read. Each key then errs by itself, so the softmax does not cancel it.
+        read = self.precision.at("cache")
+        return self.at("cache", values) if isinstance(read, Format) and read.bits < number_format.bits else values
 
     def spread(self, values: Array) -> Array | None:
         # A value's own few draws can all be small by chance, so its row's and its own rounding set a floor.
