@@ -304,3 +304,9 @@ def test_faint_rows_far_from_a_clear_fault_do_not_move_its_onset():
     ones = np.ones((48, 16), np.float32)
     result = compare(tally(errors, Yardstick(0 * ones, ones, ones[:, 0], ones[:, 0])))
     assert np.flatnonzero(result.bad_rows).tolist() == list(range(39, 48))
+
+
+def test_a_factor_that_fits_one_token_yields_to_a_fault_that_other_layers_confirm(tiny_model):
+    folder, fault = tiny_model("qwen2"), FAULTS["norm_reduces_first_warp_only"]
+    report = check(run_engine(folder, fault, calls=varied_calls(400, 179, [1])), folder, "last_token")
+    assert [cause.id for cause in reproduced(report)] == ["kernel.missing_terms"]

@@ -57,6 +57,7 @@ class Search:
         before, after = row_squares(case.wide.errors([others, (*others, *state)])).mean(axis=1)
         doubt = after > before / _BEYOND_CHANCE or len(state) > 1
         doubt |= any(each.tailored or each.restrictions or each.partial for each in state)
+        doubt |= len(case.wide.rows) == 1 and any(each.family for each in state)  # one row confirms no fitted number
         return [score.suspect for score in screening.up_to(RARE if doubt else COMMON)]
 
     def _screening(self, state: State) -> Screening:
