@@ -310,3 +310,16 @@ def test_a_factor_that_fits_one_token_yields_to_a_fault_that_other_layers_confir
     folder, fault = tiny_model("qwen2"), FAULTS["norm_reduces_first_warp_only"]
     report = check(run_engine(folder, fault, calls=varied_calls(400, 179, [1])), folder, "last_token")
     assert [cause.id for cause in reproduced(report)] == ["kernel.missing_terms"]
+
+
+def test_one_row_of_a_norm_confirms_no_odd_epsilon(tiny_model):
+    folder, calls = tiny_model("gpt2"), varied_calls(400, 1148, [3, 1])
+    dump = run_engine(folder, FAULTS["norm_over_whole_call"], rounding="float16_per_operation", calls=calls)
+    report = check(dump, folder, "last_token")
+    assert report.verdict == "diverges" and not reproduced(report)
+
+
+def test_a_prefill_shorter_than_a_tile_is_unwritten_and_no_weight_is_blamed(tiny_model):
+    folder = tiny_model("qwen3")
+    report = check(run_engine(folder, FAULTS["up_tail_rows_unwritten"], calls=varied_calls(400, 0, [5, 1, 1])), folder)
+    assert [cause.id for cause in reproduced(report)] == ["kernel.unwritten"]

@@ -11,6 +11,7 @@ from layerdiff.analysis.causes.search import Search
 from layerdiff.analysis.causes.suspect import State, Suspect
 from layerdiff.analysis.causes.trial import Trial, row_squares
 from layerdiff.faults.definition import KINDS
+from layerdiff.graph.operations import Norm
 from layerdiff.graph.run import spread_out
 from layerdiff.numerics.formats import Array
 
@@ -59,7 +60,14 @@ def explain(search: Search, state: State, witnesses: Sequence[str], hints: Seque
         others = (*(each.suspect for each in explanations), *state[index + 1 :])
         rivals = [suspect, *(each for each in search.rivals(others, (suspect,)) if each is not suspect)]
         explanations.append(_weigh(case, others, rivals, witnesses))
-    return explanations
+    return [] if any(_fits_any_factor(case, each.suspect) for each in explanations) else explanations
+
+
+def _fits_any_factor(case: Case, suspect: Suspect) -> bool:
+    """Whatever is wrong with a norm's sum, one row is off by a factor. Only a number that people use is then a sign."""
+    if not suspect.family or len(case.bad_rows) > 1 or not isinstance(case.model[case.target].operation.core, Norm):
+        return False
+    return suspect.value != float(f"{suspect.value:.1g}") and suspect.value not in suspect.family.known.values()
 
 
 def _refuted_elsewhere(case: Case, state: State, witnesses: Sequence[str]) -> bool:

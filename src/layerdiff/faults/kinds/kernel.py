@@ -126,6 +126,7 @@ def _unwritten(site: Site[Operation]) -> Iterator[Variant]:
     node = site.node
     if isinstance(site.operation, Cache) or not node.width:
         return
+    lacks_rows = bool(site.onsets) or site.run.decoding.any()
     if evidence := site.own:
         empty = evidence.observed == 0
         columns, rows = empty[evidence.wrong].all(axis=0), empty.all(axis=1)
@@ -134,7 +135,7 @@ def _unwritten(site: Site[Operation]) -> Iterator[Variant]:
             yield Variant(
                 edit, counted("column", np.flatnonzero(columns)), {"columns": ranges(np.flatnonzero(columns))}
             )
-        if rows.any() and not rows.all():
+        if lacks_rows := rows.any() and not rows.all():
             yield Variant(
                 zeroing(evidence.rows[rows], np.ones(1, bool)),
                 f"the rows at {counted('position', evidence.rows[rows])}",
@@ -146,9 +147,9 @@ def _unwritten(site: Site[Operation]) -> Iterator[Variant]:
             forms["the last head"] = lambda width: width - width // node.heads
         for form, count in forms.items():
             yield Variant(after(partial(_keeping, count)), f"of the columns, {form}", {"columns": form}, rare=True)
-        for tile in (4, 8, 16, 32) if site.onsets else ():
-            edit = around(partial(without_tail_rows, tile))
-            yield Variant(edit, f"the rows of a prefill call after its last whole tile of {tile}", {"rows": tile}, True)
+    for tile in (4, 8, 16, 32) if lacks_rows and isinstance(site.operation, Linear | Mix | Activation) else ():
+        edit = around(partial(without_tail_rows, tile))
+        yield Variant(edit, f"the rows of a prefill call after its last whole tile of {tile}", {"rows": tile}, True)
 
 
 @fault(
