@@ -12,8 +12,9 @@ from engines.planted import FAULTS
 from engines.porting_mistakes import MISTAKES
 from engines.rounding import round_to
 from layerdiff.analysis.resemblance import resemblances
+from layerdiff.inputs.default import default_run
 from porting import thinned, traced
-from scoring import blamed, quantised, run_engine
+from scoring import blamed, quantised, reproduced, run_engine
 
 
 def only(dump, *roles):
@@ -173,3 +174,10 @@ def test_tf32_rounds_a_captured_cache_as_it_reads_it(tiny_model, tmp_path, round
     save_file(weights, folder / "model.safetensors")
     dump = only(run_engine(folder, rounding=rounding), "q_rope", "k_cache", "v_cache", "attn")
     assert layerdiff.check(dump, folder, precision="tf32", budget=0).verdict == "agrees"
+
+
+def test_a_small_fault_that_faintly_resembles_rounding_is_named(smollm_folder):
+    calls = default_run(layerdiff.load_model(smollm_folder), 48).as_calls()
+    dump = run_engine(smollm_folder, FAULTS["epsilon_1e-6_for_1e-5"], calls=calls)
+    report = layerdiff.check(thin(dump, "logits"), smollm_folder, budget=600)
+    assert [cause.id for cause in reproduced(report)] == ["norm.epsilon"]

@@ -2,7 +2,7 @@
 
 A float32 engine with a 16-bit cache stores float32 everywhere, yet errs a thousand times more. The size of an error
 never proves such rounding. Its pattern does: rounding the same values in the same way gives a deviation that
-correlates with the error, and no fault does that by chance.
+correlates with the error.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,6 +27,7 @@ _LARGEST_ERROR = 0.2
 _MOST_NODES = 6
 _FEW_OPERATIONS = 4
 _ROWS, _MOST_ROWS = 32, 128
+_CLEAR = 0.5  # correlation
 _RAISED = 1.2  # in units of noise; a tensor that rounds only where it may stays below
 
 
@@ -35,6 +36,10 @@ class HiddenRounding:
     declared: bool
     """The user gave the working type, or the trace lists all of its engine's rounding."""
     notes: list[str] = field(default_factory=list)
+    takes_faint: bool = False
+    """Many layers turn a small fault and rounding the same few ways, so a faint pattern waits until none is found."""
+    put_off: bool = False
+    """Whether one is waiting."""
 
     def find(self, replay: Replay, failures: Mapping[str, Comparison], searched: Array | None = None) -> Precision:
         """The replay's precision, with more rounding if the errors show it.
@@ -47,7 +52,11 @@ class HiddenRounding:
         for name in islice(_witnesses(replay, failures, thorough), _MOST_NODES):
             witness = Witness(replay, name, failures[name], _ROWS, searched)
             options = allowances(replay.precision, replay.store, self.declared)
-            if allowance := witness.shown([each for each in options if witness.is_worth_trying(each, thorough)]):
+            if shown := witness.shown([each for each in options if witness.is_worth_trying(each, thorough)]):
+                correlation, allowance = shown
+                if witness.deep and correlation < _CLEAR and not (thorough or self.takes_faint):
+                    self.put_off = True
+                    continue
                 self.notes.append(f"{allowance.note}: the error at {name} has the pattern of that rounding.")
                 return allowance.precision
             if len(witness.region) > _FEW_OPERATIONS and (looser := self._like_operands(replay, name)):

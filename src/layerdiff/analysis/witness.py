@@ -53,8 +53,8 @@ class Witness:
         glance = compare(tally(observation.select(rows)[:, : self.columns], yardstick, observation.judged(rows)))
         return bool(0.03 < np.median(glance.row_ratios) < 6)
 
-    def shown(self, options: Sequence[Allowance]) -> Allowance | None:
-        """The one whose pattern the error holds most clearly, if it holds any."""
+    def shown(self, options: Sequence[Allowance]) -> tuple[float, Allowance] | None:
+        """The one whose pattern the error holds most clearly, if it holds any, after its correlation."""
         # An imitation also holds the rounding that is allowed already, so what it explains must be more than that.
         size = np.median(self.failure.row_ratios[np.searchsorted(self._measured, self.rows)])
         found = [
@@ -63,7 +63,7 @@ class Witness:
             for each in self._resemblances(allowance)
             if each.significance > _SIGNIFICANCE and each.correlation * size > 1
         ]
-        return max(found, key=lambda each: each[0])[1] if found else None
+        return max(found, key=lambda each: each[0], default=None)
 
     def refutes(self, allowance: Allowance) -> bool:
         """Whether the error lacks a pattern that would have shown."""

@@ -95,6 +95,13 @@ class Investigation:
         return [name for name in self.failing if name not in downstream]
 
     def run(self) -> None:
+        self._work_through()
+        if self.unexplained and self.hidden.put_off and not self.hidden.takes_faint:
+            self.hidden.takes_faint = True
+            self._work_through()
+            self.out_of_time &= bool(self.unexplained)
+
+    def _work_through(self) -> None:
         self._allow_hidden_rounding()
         try:
             while target := self._next_target():
