@@ -14,8 +14,8 @@ from torch.utils.hooks import RemovableHandle
 from transformers import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from layerdiff.capturing.transformers.arrangement import Arrangement
 from layerdiff.capturing.transformers.attention import watch_attention
-from layerdiff.capturing.transformers.holding import Arrangement
 from layerdiff.capturing.transformers.layouts import Layout, layout_of
 from layerdiff.capturing.transformers.session import Session
 from layerdiff.capturing.transformers.stock import stock_code

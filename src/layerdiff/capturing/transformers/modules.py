@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from layerdiff.capturing.transformers.holding import Arrangement
+from layerdiff.capturing.transformers.arrangement import Arrangement
 from layerdiff.capturing.transformers.session import Session
 from layerdiff.models.traced.loading import cache_of
 from layerdiff.models.traced.network import has_boundaries, main_tensor

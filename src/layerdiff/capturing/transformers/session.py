@@ -7,7 +7,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from layerdiff.capturing.transformers.holding import Arrangement, Holding
+from layerdiff.capturing.transformers.arrangement import Arrangement
+from layerdiff.capturing.transformers.holding import Holding
 from layerdiff.errors import InputError
 from layerdiff.trace.recorder import Recorder
 
