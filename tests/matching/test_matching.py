@@ -18,16 +18,6 @@ from porting import traced
 from scoring import blamed, model_file, run_engine
 
 
-@pytest.fixture
-def folder(tiny_model):
-    return tiny_model("qwen2")
-
-
-@pytest.fixture
-def run(folder):
-    return lambda *faults, **options: run_engine(folder, *map(FAULTS.get, faults), **{"calls": CALLS} | options)
-
-
 @pytest.mark.parametrize("density", DENSITIES)
 @pytest.mark.parametrize("name, rounding", [("gpt2", "float32_float16_cache"), ("qwen3", "bfloat16_fused")])
 def test_a_healthy_engine_without_names_or_order(tiny_model, name, rounding, density):

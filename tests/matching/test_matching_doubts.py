@@ -8,18 +8,8 @@ from disguises import nodes_of, opaque
 from engines.densities import role_of
 from engines.plain_engine import thin
 from engines.planted import FAULTS
-from pairings import CALLS, HEAD_SIZE, keep, left_out
-from scoring import blamed, grade, run_engine
-
-
-@pytest.fixture
-def folder(tiny_model):
-    return tiny_model("qwen2")
-
-
-@pytest.fixture
-def run(folder):
-    return lambda *faults, **options: run_engine(folder, *map(FAULTS.get, faults), **{"calls": CALLS} | options)
+from pairings import HEAD_SIZE, keep, left_out
+from scoring import blamed, grade
 
 
 def by_products(dump, layer):

@@ -10,19 +10,8 @@ import layerdiff
 from disguises import nodes_of, opaque, with_shuffled_axes
 from engines.densities import role_of
 from engines.plain_engine import thin, varied_calls
-from engines.planted import FAULTS
 from pairings import CALLS, HEAD_SIZE, assert_agrees, fused, keep
-from scoring import blamed, grade, run_engine
-
-
-@pytest.fixture
-def folder(tiny_model):
-    return tiny_model("qwen2")
-
-
-@pytest.fixture
-def run(folder):
-    return lambda *faults, **options: run_engine(folder, *map(FAULTS.get, faults), **{"calls": CALLS} | options)
+from scoring import blamed, grade
 
 
 @pytest.mark.parametrize("length", [1, 2, 4, 128, 200])
