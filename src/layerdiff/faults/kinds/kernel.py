@@ -126,7 +126,7 @@ def _unwritten(site: Site[Operation]) -> Iterator[Variant]:
     node = site.node
     if isinstance(site.operation, Cache) or not node.width:
         return
-    lacks_rows = bool(site.onsets) or site.run.decoding.any()
+    lacks_rows = bool(site.onsets or site.run.decoding.any())
     if evidence := site.own:
         empty = evidence.observed == 0
         columns, rows = empty[evidence.wrong].all(axis=0), empty.all(axis=1)
@@ -135,7 +135,7 @@ def _unwritten(site: Site[Operation]) -> Iterator[Variant]:
             yield Variant(
                 edit, counted("column", np.flatnonzero(columns)), {"columns": ranges(np.flatnonzero(columns))}
             )
-        if lacks_rows := rows.any() and not rows.all():
+        if lacks_rows := bool(rows.any() and not rows.all()):
             yield Variant(
                 zeroing(evidence.rows[rows], np.ones(1, bool)),
                 f"the rows at {counted('position', evidence.rows[rows])}",
